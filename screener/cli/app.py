@@ -3,7 +3,9 @@
 import io
 import os
 import pkgutil
+import signal
 import sys
+import threading
 from importlib import import_module
 from typing import Annotated
 
@@ -12,6 +14,8 @@ import typer
 from screener.cli import commands
 from screener.cli.options import ExitCode
 from screener.errors import ScreenerError, UsageError
+
+_SECONDS_TO_TIDY_UP = 2
 
 
 def _print_version(wanted: bool) -> None:
@@ -53,6 +57,8 @@ def build_app(wanted: str | None = None) -> typer.Typer:
 def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Not every locale has an ε.
+    if arguments is None and signal.getsignal(signal.SIGINT) is signal.default_int_handler:
+        signal.signal(signal.SIGINT, _interrupt)
     try:
         _run(arguments)
     except ScreenerError as error:
@@ -66,6 +72,14 @@ def main(arguments: list[str] | None = None) -> None:
             sys.exit(ExitCode.CLOSED_PIPE)
         print(f"error: {ScreenerError(str(error))}", file=sys.stderr)
         sys.exit(ExitCode.UNREADABLE)
+
+
+def _interrupt(*_: object) -> None:
+    """Python would wait for a thread that is stuck in a read. What is stored survives a kill."""
+    deadline = threading.Timer(_SECONDS_TO_TIDY_UP, os._exit, [ExitCode.INTERRUPTED])
+    deadline.daemon = True
+    deadline.start()
+    raise KeyboardInterrupt
 
 
 def _run(arguments: list[str] | None) -> None:
