@@ -14,7 +14,7 @@ from screener.resources import Resources
 from screener.session import open_screener
 from screener.sources import hub_replies
 from screener.sources.targets import resolve
-from tests.support.hub import FakeHub
+from tests.support.hub import FakeHub, forget_shared_files
 from tests.support.models import save, trained_llama
 
 QUICK = ("--depth", "embeddings")
@@ -128,6 +128,7 @@ def test_a_hub_failure_is_plain_and_is_not_remembered(cli, hub, fault, words):
 def test_an_outage_part_of_the_way_is_never_taken_for_a_result(cli, hub, kind):
     (expected,) = cli("check", "o/base", *QUICK, "--db", ":memory:", "--format", "json").json
     for after in range(hub.count(kind)):
+        forget_shared_files()
         hub.fail(503, kind=kind, after=after)
         (result,) = cli("check", "o/base", *QUICK, "--db", ":memory:", "--format", "json").json
         hub.heal()

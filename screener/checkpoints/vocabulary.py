@@ -5,7 +5,6 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
-from functools import cached_property
 
 MAX_TOKENS = 4_000_000  # XLM-V, the largest vocabulary we know of, has 0.9 million.
 
@@ -35,6 +34,8 @@ class Role(StrEnum):
 class Vocabulary:
     tokens: Mapping[int, str]
     """Id → the piece as its file spells it, added tokens included. Ids may have gaps."""
+    ids: Mapping[str, int]
+    """Piece → id."""
     family: str
     """Equal for two vocabularies whose ordinary tokens are equal, whatever was added to either."""
     added: frozenset[int] = frozenset()
@@ -50,11 +51,6 @@ class Vocabulary:
         """
         literal = self.ids.get(text)
         return literal if literal in self.added else self.ids.get(self._spell(text))
-
-    @cached_property
-    def ids(self) -> Mapping[str, int]:
-        """Piece → id."""
-        return dict(zip(self.tokens.values(), self.tokens, strict=True))
 
     def _spell(self, text: str) -> str:
         match self.spelling:
@@ -88,7 +84,8 @@ def build_vocabulary(table: Mapping[int, str], added: Mapping[int, str]) -> Voca
     # GGUF writes runs of SentencePiece's space mark as real spaces.
     listing = listing.replace(" ", Spelling.SENTENCEPIECE)
     family = hashlib.sha256(listing.encode(errors="replace")).hexdigest()[:16]
-    return Vocabulary(tokens, family, frozenset(added), spelling=spelling)
+    ids = dict(zip(tokens.values(), tokens, strict=True))
+    return Vocabulary(tokens, ids, family, frozenset(added), spelling=spelling)
 
 
 def _list_ordinary(table: Mapping[int, str]) -> str:

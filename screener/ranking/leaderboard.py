@@ -25,7 +25,7 @@ log = logging.getLogger(__name__)
 
 DEFAULT_DOMAIN = "math"
 # A sample mostly waits for the network. At other depths two overlap a download with a product.
-_AT_ONCE = {Depth.SAMPLE: 10}
+_AT_ONCE = {Depth.SAMPLE: 6}
 _AT_ONCE_OTHERWISE = 2
 
 

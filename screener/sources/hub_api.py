@@ -5,20 +5,22 @@ same requests are made here with a timeout each, so a host program's settings ar
 """
 
 import re
+import threading
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
-from functools import lru_cache, partial
 from typing import Any
 from urllib.parse import quote, urlencode, urljoin
 
+from cachetools import LRUCache, cached
 from huggingface_hub import get_session
 from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
 from screener.errors import NotFoundError, SourceUnavailableError, UnreadableError, UnsupportedError
 from screener.sources import hub_replies
-from screener.sources.hub_replies import await_turn, check_reply, endpoint, headers_for
+from screener.sources.hub_replies import check_reply, endpoint, headers_for, seconds_until_turn
 
 _FIELDS = [
     ("expand", field)
@@ -94,7 +96,8 @@ def tree_of(repo: str, commit: str) -> tuple[Entry, ...]:
 
 
 # A commit never changes, and is listed to find, to fingerprint and to open each checkpoint in it.
-@lru_cache(maxsize=256)
+# There is room for the largest repo, or for an org of several thousand usual ones.
+@cached(LRUCache(_MOST_FILES, lambda tree: len(tree) or 1), condition=threading.Condition())
 def _tree(url: str, repo: str) -> tuple[Entry, ...]:
     entries = []
     with _understood(repo):
@@ -143,11 +146,16 @@ def _items(url: str, subject: str) -> Iterator[dict[str, Any]]:
 
 
 def _get(url: str, subject: str) -> httpx.Response:
-    return hub_replies.with_retries(partial(_get_once, url, subject))
+    for pause in hub_replies.pauses():
+        try:
+            return _get_once(url, subject)
+        except hub_replies.BlipError:
+            time.sleep(pause)
+    return _get_once(url, subject)
 
 
 def _get_once(url: str, subject: str) -> httpx.Response:
-    await_turn("api")
+    time.sleep(seconds_until_turn("api"))
     try:
         reply: httpx.Response = get_session().get(
             url, headers=headers_for(url), timeout=hub_replies.TIMEOUT, follow_redirects=True

@@ -1,24 +1,34 @@
 """A Hub commit's folders and files."""
 
+import hashlib
 import os
+import threading
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from functools import cached_property
+from typing import TYPE_CHECKING
 from urllib.parse import quote
+
+from cachetools import LRUCache
 
 from screener.errors import GoneError, NotFoundError, SourceUnavailableError
 from screener.location import Location
 from screener.sources.coverage import Coverage
 from screener.sources.files import File, Folder, Span
 from screener.sources.hub_api import Entry, head_of, tree_of
-from screener.sources.hub_ranges import CONNECTIONS, RemoteBytes
 from screener.sources.hub_replies import endpoint
 from screener.sources.local import read_exactly
 
+if TYPE_CHECKING:
+    from screener.sources.hub_ranges import RemoteBytes
+
 _PART = 4 << 20  # Long enough that a round trip is a small share of its time.
 _BRIDGED_GAP = 2048  # Fewer bytes than another request and its reply's headers.
-_FETCHERS = ThreadPoolExecutor(CONNECTIONS, thread_name_prefix="hub")
+_LARGEST_REMEMBERED = 1 << 20  # Llama 3's tokenizer_config.json has 50 kB.
+
+# An org's repos share most of their side files, and each read costs two requests of the quota.
+_by_git_hash: LRUCache[str, bytes] = LRUCache(4 << 20, getsizeof=len)
+_remembering = threading.Lock()
 
 
 class HubFile(File):
@@ -33,12 +43,27 @@ class HubFile(File):
         self._coverage = coverage
 
     @cached_property
-    def remote(self) -> RemoteBytes:
+    def remote(self) -> "RemoteBytes":
+        from screener.sources.hub_ranges import RemoteBytes  # Listing needs none of its imports.
+
         url = f"{endpoint()}/{quote(self.repo)}/resolve/{self._commit}/{quote(self._inside)}"
         return RemoteBytes(url, self.size, self.repo)
 
     def read(self, start: int, stop: int) -> bytes:
         return self.read_spans([(start, stop)])[0]
+
+    def read_all(self, limit: int) -> bytes:
+        if self.size > min(limit, _LARGEST_REMEMBERED):
+            return super().read_all(limit)
+        with _remembering:
+            content = _by_git_hash.get(self.stamp)
+        if content is None:
+            content = super().read_all(limit)
+            # Filed under the hash that it has, so a garbled read is never served again.
+            blob = hashlib.sha1(b"blob %d\0%b" % (len(content), content), usedforsecurity=False)
+            with _remembering:
+                _by_git_hash[blob.hexdigest()] = content
+        return content
 
     def read_spans(self, spans: Sequence[Span]) -> list[bytes]:
         for start, stop in spans:
@@ -46,18 +71,11 @@ class HubFile(File):
         if self.path is not None:
             return self._read_downloaded(spans)
         parts = _plan(spans)
-        fetched = self._fetch(parts)
+        fetched = self.remote.fetch(parts)
         for start, stop in parts if self.remote.whole is None else [(0, self.size)]:
             self._coverage.add(self._inside, start, stop)
         starts = [start for start, _ in parts]
         return [_cut(span, starts, fetched) for span in spans]
-
-    def _fetch(self, parts: list[Span]) -> list[bytes]:
-        remote = self.remote
-        if len(parts) == 1:
-            return [remote.fetch(*parts[0])]
-        # On a failure or Ctrl-C, map() cancels whatever has not begun.
-        return list(_FETCHERS.map(lambda part: remote.fetch(*part), parts))
 
     def _read_downloaded(self, spans: Sequence[Span]) -> list[bytes]:
         try:

@@ -1,21 +1,19 @@
 """What the Hub's refusals mean, and when to ask again."""
 
-import logging
 import os
 import random
 import re
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 from email.utils import parsedate_to_datetime
-from typing import Literal, TypeVar
+from typing import Literal
 from urllib.parse import urlsplit
 
 from huggingface_hub import constants, get_token
 
 from screener.errors import AccessDeniedError, NotFoundError, SourceUnavailableError, UsageError
 
-T = TypeVar("T")
 Quota = Literal["api", "resolve"]
 """The Hub counts listings and file look-ups separately. Its CDN counts nothing."""
 
@@ -28,7 +26,6 @@ _RATE_LIMIT = re.compile(r"\br=(\d+)\s*;\s*t=(\d+)")
 _PASSING = frozenset({408, 500, 502, 503, 504})
 
 _closed_until: dict[tuple[str, Quota], float] = {}
-log = logging.getLogger(__name__)
 
 
 class BlipError(SourceUnavailableError):
@@ -57,14 +54,9 @@ def is_hub(url: str) -> bool:
     return urlsplit(url)[:2] == urlsplit(endpoint())[:2]
 
 
-def with_retries(attempt: Callable[[], T]) -> T:
-    for pause in PAUSES:
-        try:
-            return attempt()
-        except BlipError as error:
-            log.debug("Trying again: %s", error)
-            time.sleep(pause * random.uniform(0.5, 1.0))
-    return attempt()
+def pauses() -> Iterator[float]:
+    """Seconds to wait after each BlipError. The one after the last pause is final."""
+    return (pause * random.uniform(0.5, 1.0) for pause in PAUSES)
 
 
 def unreachable(subject: str, error: Exception) -> BlipError:
@@ -75,15 +67,14 @@ def unreachable(subject: str, error: Exception) -> BlipError:
     )
 
 
-def await_turn(quota: Quota) -> None:
+def seconds_until_turn(quota: Quota) -> float:
     """Refuses, without a request, while offline or while the quota is known to be spent."""
     if constants.HF_HUB_OFFLINE:
         raise SourceUnavailableError("The Hub is off limits. Unset HF_HUB_OFFLINE to use it.")
     wait = _closed_until.get((endpoint(), quota), 0.0) - time.monotonic()
     if wait > _LONGEST_WAIT:
         raise _rate_limited(wait)
-    if wait > 0:
-        time.sleep(wait)
+    return max(wait, 0.0)
 
 
 def check_reply(status: int, headers: Mapping[str, str], subject: str, quota: Quota) -> None:

@@ -1,5 +1,6 @@
 """The rank command, against a loopback Hub."""
 
+import json
 import signal
 import subprocess
 import sys
@@ -9,7 +10,10 @@ import pytest
 import torch
 
 import screener
+from screener.checkpoints.opening import open_checkpoint
 from screener.errors import UsageError
+from screener.sources.opening import open_folder
+from screener.sources.targets import resolve
 from tests.support.hub import FakeHub
 from tests.support.models import save, tiny_llama, tiny_tokenizer, trained_llama
 
@@ -91,6 +95,20 @@ def test_copies_are_measured_once_and_a_rerun_reads_nothing(cli, hub):
     assert hub.count("cdn", "cache", "resolve") == 0
 
 
+def test_repos_share_a_tokenizer_but_not_their_special_tokens(hub, models):
+    settings = json.loads((models / "tune-0/tokenizer_config.json").read_text())
+    hub.publish("lab/tune-1", {"tokenizer_config.json": json.dumps(settings | {"eos_token": "7"})})
+
+    roles = []
+    for repo in ("lab/tune-0", "lab/tune-1", "lab/tune-2"):
+        with open_folder(resolve(repo)) as folder:
+            roles.append(open_checkpoint(folder).vocabulary.in_use)
+
+    seven = tiny_tokenizer().convert_tokens_to_ids("7")
+    assert [each.get(seven) for each in roles] == [None, "end token", None]
+    assert sum(r.path.endswith("/tokenizer.json") for r in hub.requests if r.kind == "cache") == 1
+
+
 def test_step_branches_are_judged_in_order(hub, models):
     for step, name in ((10, "tune-1"), (200, "tune-2"), (3000, "broken")):
         hub.publish("lab/tune-0", models / name, branch=f"step{step}")
@@ -133,7 +151,8 @@ def test_ctrl_c_stops_at_once_and_loses_nothing_finished(hub):
         except UsageError:
             return []
 
-    hub.fail(kind="cdn", after=12, times=1000, hang=True)
+    # Two are read at once, in six to nine requests each, so one has finished by then.
+    hub.fail(kind="cdn", after=18, times=1000, hang=True)
     command = [sys.executable, "-m", "screener", "rank", "--org", "lab", "--base", "none"]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as process:
         while not (finished := stored()) and process.poll() is None:
@@ -144,6 +163,17 @@ def test_ctrl_c_stops_at_once_and_loses_nothing_finished(hub):
     assert process.returncode == 130
     assert {result.id for result in finished} <= {result.id for result in stored()}
     assert not any(result.measurement.unreadable for result in stored())
+
+
+@pytest.mark.parametrize("command", ["rank", "check"])
+def test_ctrl_c_does_not_wait_for_a_stalled_read_of_a_matrix(hub, command):
+    hub.fail(kind="cdn", after=2, times=1000, hang=True)
+    arguments = [command, "lab/tune-0", "--depth", "embeddings"]
+    with subprocess.Popen([sys.executable, "-m", "screener", *arguments]) as process:
+        while hub.count("cdn") < 3 and process.poll() is None:
+            time.sleep(0.05)
+        process.send_signal(signal.SIGINT)
+        assert process.wait(timeout=15) == 130
 
 
 def test_a_cluster_gives_the_same_order(cli, models):

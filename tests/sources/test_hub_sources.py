@@ -109,6 +109,36 @@ def test_expiry_cuts_and_blips_are_survived(hub, weights):
     assert hub.bytes_served < 1.2 * len(DATA)
 
 
+def test_one_failed_span_ends_the_others(hub, weights):
+    weights.read(0, 8)
+    hub.latency = 0.05
+    hub.fail(429, headers={"Retry-After": "100"})
+    with pytest.raises(errors.SourceUnavailableError, match="rate limit"):
+        weights.read_spans([(at, at + 9) for at in range(0, len(DATA), 2500)])
+    assert weights.read(8, 16) == DATA[8:16]
+    assert hub.count("cdn") < 400
+
+
+def test_a_side_file_that_repos_share_is_fetched_once_unless_it_came_garbled(hub):
+    def config_of(repo):
+        with open_folder(resolve(repo)) as folder:
+            return folder.files["config.json"].read_all(100)
+
+    hub.copy("o/m", "o/copy")
+    hub.publish("o/other", MODEL | {"config.json": "[]"})
+    hub.fail(206, kind="cache", headers={"Content-Range": "bytes 0-1/2"}, body=b"??")
+    repos = ["o/m", "o/m", "o/copy", "o/other"]
+    assert [config_of(repo) for repo in repos] == [b"??", b"{}", b"{}", b"[]"]
+    assert hub.count("cache") == 3
+
+
+def test_a_large_orgs_commits_are_each_listed_once(hub):
+    commits = {f"o/p-{n}": hub.copy("o/m", f"o/p-{n}") for n in range(300)}
+    for repo, commit in [*commits.items()] * 2:
+        orgs.checkpoints_at(repo, None, commit)
+    assert hub.count("tree") == 300
+
+
 def test_ignored_range(hub, weights, monkeypatch):
     hub.ignore_range = True
     with monkeypatch.context() as small:
@@ -185,6 +215,12 @@ def test_listings_and_ranges_go_through_the_proxy(hub, proxied):
 
 
 def test_a_proxy_that_cannot_be_used_is_named(hub, proxied, monkeypatch):
+    with open_folder(resolve("o/m")) as folder:
+        monkeypatch.setenv("http_proxy", hub.endpoint.replace("http", "socks5"))
+        with pytest.raises(errors.SourceUnavailableError, match="socks5 proxy"):
+            folder.files["model.safetensors"].read(0, 8)
+
+    close_session()
     monkeypatch.setenv("http_proxy", hub.endpoint.replace("http", "gopher"))
     with pytest.raises(errors.SourceUnavailableError, match="proxy"):
         orgs.repo_head("o/m")
@@ -197,7 +233,9 @@ def test_a_sign_in_page_is_not_taken_for_a_listing_or_for_weights(hub, weights):
             call()
 
 
-@pytest.mark.parametrize("given", ["bytes 1-8/2000000", "bytes 0-7/55", "bytes 0-9/2000000", ""])
+@pytest.mark.parametrize(
+    "given", ["bytes 1-8/2000000", "bytes 0-7/55", "bytes 0-9/2000000", "bytes 0-3/2000000", ""]
+)
 def test_other_bytes_than_were_asked_for_are_refused(hub, weights, given):
     hub.fail(206, times=99, kind="cdn", headers={"Content-Range": given}, body=b"12345678")
     with pytest.raises(errors.SourceUnavailableError, match="other bytes"):

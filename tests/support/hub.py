@@ -81,7 +81,9 @@ class FakeHub:
     token = "hf_" + "loopback" * 4
     """The one valid token. It opens gated and private repos."""
 
-    def __init__(self, latency=0.0, page_size=1000):
+    def __init__(self, latency=0.0, page_size=1000, tls=None):
+        self._tls = tls
+        self._scheme = "https" if tls else "http"
         self.latency = latency
         self.page_size = page_size
         self.down = False
@@ -97,7 +99,7 @@ class FakeHub:
         self._renamed = {}
         self._faults = []
         self._limited_until = 0.0
-        self._signature = secrets.token_hex(8)
+        self.expire_signatures()
         self._transports = set()
 
     # Content
@@ -131,7 +133,7 @@ class FakeHub:
         """Another repo with the same files, at no cost in memory.
 
         With ``distinct``, large files claim other hashes, so that each copy is measured. They
-        would then fail a download's hash check.
+        would then fail a download's hash check. The config differs too, in trailing spaces.
         """
         state = Repo()
         tree = dict(self.repos[repo].commits[self.repos[repo].branches["main"]])
@@ -139,6 +141,8 @@ class FakeHub:
             if distinct and path.endswith(LARGE):
                 tree[path] = Blob(blob.content, secrets.token_hex(32), secrets.token_hex(20))
                 self._blobs[tree[path].sha256] = tree[path]
+            elif distinct and path == "config.json":
+                tree[path] = self._store(blob.content + b" " * len(self.repos))
         commit = self._commit(state, "main", tree)
         self.repos[new] = state
         return commit
@@ -170,7 +174,8 @@ class FakeHub:
         self._limited_until = time.monotonic() + seconds
 
     def expire_signatures(self):
-        self._signature = secrets.token_hex(8)
+        # With needless escapes, since a client that tidies them breaks a real signature.
+        self._signature = f"{secrets.token_hex(8)}%7E%2f"
 
     def heal(self):
         self._faults.clear()
@@ -192,10 +197,12 @@ class FakeHub:
     def start(self, keep_log=True):
         self._keep_log = keep_log
         self._loop = asyncio.new_event_loop()
-        listening = self._loop.create_server(lambda: _Connection(self), "127.0.0.1", 0, backlog=512)
+        listening = self._loop.create_server(
+            lambda: _Connection(self), "127.0.0.1", 0, backlog=512, ssl=self._tls
+        )
         self._server = self._loop.run_until_complete(listening)
         self._port = self._server.sockets[0].getsockname()[1]
-        self.endpoint = f"http://127.0.0.1:{self._port}"
+        self.endpoint = f"{self._scheme}://127.0.0.1:{self._port}"
         self._thread = threading.Thread(target=self._loop.run_forever, daemon=True)
         self._thread.start()
         return self.endpoint
@@ -213,6 +220,7 @@ class FakeHub:
             self._loop.close()
 
     def __enter__(self):
+        forget_shared_files()
         self._environment = _pointed_at(self.start())
         self._environment.__enter__()
         return self
@@ -266,7 +274,7 @@ class FakeHub:
         if self.down:
             return Reply(503)
         if request.kind == "cdn":
-            if request.query.get("Signature") != [self._signature]:
+            if not target.endswith(f"?Signature={self._signature}"):
                 return Reply(403, body=b"Request has expired")
             return self._bytes(self._blobs[parts[0]], request)
         if (wait := self._limited_until - time.monotonic()) > 0:
@@ -313,7 +321,8 @@ class FakeHub:
         if not path.endswith(LARGE):
             where = f"/api/resolve-cache/models/{name}/{commit}/{quote(path)}"
             return Reply(307, {"Location": where, "X-Repo-Commit": commit})
-        where = f"http://localhost:{self._port}/cdn/{blob.sha256}?Signature={self._signature}"
+        cdn = f"{self._scheme}://localhost:{self._port}/cdn"
+        where = f"{cdn}/{blob.sha256}?Signature={self._signature}"
         linked = {"X-Linked-Etag": f'"{blob.sha256}"', "X-Linked-Size": len(blob.content)}
         return Reply(302, {"Location": where, "X-Repo-Commit": commit} | linked)
 
@@ -383,6 +392,15 @@ class _Connection(asyncio.Protocol):
         self.transport.write(f"HTTP/1.1 {reply.status} -\r\n{lines}\r\n".encode() + body)
         if reply.cut_after is not None:
             self.transport.close()
+
+
+def forget_shared_files():
+    """Makes this process fetch again the side files and tokenizers that it knows by their hash."""
+    from screener.checkpoints.tokenizers import loading
+    from screener.sources import hub_files
+
+    hub_files._by_git_hash.clear()
+    loading._build_once.cache_clear()
 
 
 def _route(path):

@@ -1,8 +1,11 @@
 """Picks a folder's tokenizer file, and completes it from the side files."""
 
+import threading
 from collections.abc import Callable, Iterator, Mapping
 from fnmatch import fnmatchcase
 from typing import Any
+
+from cachetools import LRUCache, cached
 
 from screener.checkpoints.config import Config, sections
 from screener.checkpoints.documents import read_object, read_text
@@ -30,8 +33,7 @@ _READERS: Mapping[str, Reader] = {
     "vocab.txt": readers.read_vocab_txt,
 }
 _ROLE_KEYS = {Role.END: "eos_token", Role.START: "bos_token", Role.PADDING: "pad_token"}
-_MOST_REMEMBERED = 4  # The largest take about 40 MB each.
-_remembered: dict[tuple[str, str], Pieces] = {}
+_TOKENS_REMEMBERED = 600_000  # Four of Qwen's vocabularies, in about 100 MB.
 
 
 def has_tokenizer(folder: Folder) -> bool:
@@ -44,17 +46,14 @@ def load_vocabulary(folder: Folder, model_folder: Folder, config: Config) -> Voc
     settings = read_object(folder, "special_tokens_map.json")
     settings |= read_object(folder, "tokenizer_config.json")
     named = {role: _content(settings.get(key)) for role, key in _ROLE_KEYS.items()}
+    specials = frozenset(filter(None, [*named.values(), *_listed_specials(settings)]))
+    build = _build if file.path else _build_once
     try:
-        table, added = _pieces(file, read)
-        added = {**_added_tokens(folder, settings), **added}
-        # Older files name their special tokens without saying which ids those have.
-        if unplaced := {*named.values(), *_listed_specials(settings)} - {None, *added.values()}:
-            added = {token: piece for token, piece in table.items() if piece in unplaced} | added
-        vocabulary = build_vocabulary(table, added)
+        vocabulary = build(file, read, _added_tokens(folder, settings), specials)
     except (ValueError, RecursionError) as error:
         raise CorruptError(f"{file.name} is damaged ({error}). Save it again.") from error
 
-    ids: dict[str | None, int] = {piece: token for token, piece in added.items()}
+    ids: dict[str | None, int] = {vocabulary.tokens[t]: t for t in sorted(vocabulary.added)}
     declared: dict[Role, list[object]] = {role: [ids.get(p)] for role, p in named.items()}
     stops = (read_object(model_folder, "generation_config.json") or sections(config)[-1]).get(
         "eos_token_id"
@@ -63,17 +62,23 @@ def load_vocabulary(folder: Folder, model_folder: Folder, config: Config) -> Voc
     return with_roles(vocabulary, declared, _chat_template(folder, settings))
 
 
-def _pieces(file: File, read: Reader) -> Pieces:
-    """An org's repos share a few tokenizers, and on the Hub a stamp is a hash of the content."""
-    if file.path is not None:
-        return read(file)
-    key = (file.name, file.stamp)
-    pieces = _remembered.get(key)
-    if pieces is None:
-        if len(_remembered) >= _MOST_REMEMBERED:
-            _remembered.clear()
-        pieces = _remembered[key] = read(file)
-    return pieces
+def _build(
+    file: File, read: Reader, listed: Mapping[int, str], specials: frozenset[str]
+) -> Vocabulary:
+    table, added = read(file)
+    added = {**listed, **added}
+    # Older files name their special tokens without saying which ids those have.
+    if unplaced := specials.difference(added.values()):
+        added = {token: piece for token, piece in table.items() if piece in unplaced} | added
+    return build_vocabulary(table, added)
+
+
+# An org's repos share a few tokenizers, and on the Hub a stamp is a hash of the content.
+_build_once = cached(
+    LRUCache(_TOKENS_REMEMBERED, getsizeof=lambda vocabulary: len(vocabulary.tokens)),
+    key=lambda file, read, listed, specials: (file.stamp, read, specials, *listed.items()),
+    condition=threading.Condition(),
+)(_build)
 
 
 def _tokenizer_files(folder: Folder) -> Iterator[tuple[File, Reader]]:

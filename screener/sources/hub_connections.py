@@ -1,0 +1,106 @@
+"""The connections that fetch byte ranges, all served by one event loop in the background.
+
+A sample is hundreds of small requests. With a thread for each, and Python's own header parser,
+they cost more CPU than the sample's arithmetic.
+"""
+
+import asyncio
+import os
+import ssl
+import string
+import threading
+from collections.abc import Coroutine
+from functools import cached_property
+from typing import Any, TypeVar
+from urllib.parse import quote, urlsplit
+from urllib.request import getproxies, proxy_bypass
+
+import aiohttp
+import certifi
+from cachetools import cached
+from yarl import URL
+
+from screener.sources import hub_replies
+from screener.sources.hub_replies import headers_for, is_hub
+
+T = TypeVar("T")
+
+FAILURES = (aiohttp.ClientError, TimeoutError)
+"""What a request or its body raises when the network lets it down."""
+
+_AT_ONCE = 96  # At 50 ms a request, the 256 spans of a sample take three round trips.
+_LONGEST_HEADER = 1 << 16  # A signed address can pass aiohttp's default of 8 kB.
+
+
+class Connections:
+    def __init__(self) -> None:
+        self.turns = asyncio.Semaphore(_AT_ONCE)
+        self._loop = asyncio.new_event_loop()
+        threading.Thread(target=self._serve, name="hub", daemon=True).start()
+
+    def run(self, work: Coroutine[Any, Any, T]) -> T:
+        """From any thread. Ctrl-C cancels the work."""
+        future = asyncio.run_coroutine_threadsafe(work, self._loop)
+        try:
+            return future.result()
+        finally:
+            future.cancel()
+
+    @cached_property
+    def session(self) -> aiohttp.ClientSession:
+        """Only for use inside ``run``."""
+        trust = ssl.create_default_context()
+        trust.load_verify_locations(certifi.where())
+        return aiohttp.ClientSession(
+            # With no limit here, no time spent waiting for a turn counts as the server's silence.
+            connector=aiohttp.TCPConnector(limit=0, ssl=trust),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            auto_decompress=False,
+            max_field_size=_LONGEST_HEADER,
+        )
+
+    def _serve(self) -> None:
+        # This frame keeps the session alive to the end, so that it does not complain at exit.
+        self._loop.run_forever()
+
+
+# By process, since a fork does not inherit the loop's thread.
+@cached({}, key=os.getpid, condition=threading.Condition())
+def connections() -> Connections:
+    return Connections()
+
+
+class Address:
+    """A URL, with what every request to it shares worked out once."""
+
+    def __init__(self, url: str) -> None:
+        self.url = url
+        self.is_hub = is_hub(url)
+        # A signature covers the address as it is spelled, so its escapes must stay as they are.
+        self._verbatim = URL(quote(url, safe=string.punctuation), encoded=True)
+        self._headers = headers_for(url) | {"Accept-Encoding": "identity"}
+        self._proxy = _proxy_for(url)
+        self._session = connections().session
+        silence = hub_replies.TIMEOUT
+        self._timeout = aiohttp.ClientTimeout(connect=silence, sock_read=silence)
+
+    async def get(self, start: int, stop: int) -> aiohttp.ClientResponse:
+        return await self._session.get(
+            self._verbatim,
+            headers=self._headers | {"Range": f"bytes={start}-{stop - 1}"},
+            proxy=self._proxy,
+            timeout=self._timeout,
+            allow_redirects=False,
+        )
+
+
+def _proxy_for(url: str) -> str | None:
+    """aiohttp can look this up itself, but does so again for each request."""
+    parts = urlsplit(url)
+    proxies = {} if proxy_bypass(parts.netloc) else getproxies()
+    if not (proxy := proxies.get(parts.scheme) or proxies.get("all")):
+        return None
+    scheme, _, place = proxy.rpartition("://")
+    if scheme not in ("", "http", "https"):
+        raise aiohttp.ClientConnectionError(f"files cannot be read through a {scheme} proxy")
+    return f"{scheme or 'http'}://{place}"
