@@ -1,5 +1,6 @@
 """The zero-forward-pass metrics: ε, capacity and the dispersion gap."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 
@@ -20,7 +21,7 @@ from screener.weights.domains import MIN_TOKENS, TokenDomain
 from screener.weights.exact import survey_exactly
 from screener.weights.nonfinite import record_nonfinite
 from screener.weights.sampled import survey_sample
-from screener.weights.sampling import BLOCK_ROWS, BLOCK_ROWS_UNTIED, RowSample, spread_blocks
+from screener.weights.sampling import RowSample, rows_per_block, spread_blocks
 from screener.weights.survey import Request, Survey
 
 
@@ -42,8 +43,10 @@ def measure_embeddings(
 ) -> EmbeddingMetrics:
     embeddings, vocabulary = checkpoint.embeddings, checkpoint.vocabulary
     matrices = {"output": embeddings.output, "input": embeddings.input}
-    untied = None not in matrices.values() and embeddings.input is not embeddings.output
-    block_rows = BLOCK_ROWS_UNTIED if untied else BLOCK_ROWS
+    distinct = {matrix for matrix in matrices.values() if matrix is not None}
+    stored = sum(tensor.size for tensor in set(checkpoint.weights.tensors.values()))
+    # An exact survey reads every row anyway, so its sample costs nothing.
+    block_rows = rows_per_block(distinct, stored if sampled else math.inf)
 
     surveys: dict[Tensor, Survey] = {}
     for role, matrix in matrices.items():

@@ -1,6 +1,6 @@
 """Chooses and reads a few rows of a matrix."""
 
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -14,8 +14,9 @@ Ids = NDArray[np.int64]
 BLOCKS = 256
 """One range request each."""
 BLOCK_ROWS = 16
-BLOCK_ROWS_UNTIED = 11
-"""Fewer for each of two matrices, which keeps a sample under 0.5% of a 7B model."""
+_BLOCK_ROWS_UNTIED = 11  # Keeps a sample of two matrices under 0.5% of a 7B model.
+_FEWEST_BLOCK_ROWS = 8
+_LARGEST_SHARE = 0.042  # Of the values. With the tokenizer, that is under 5% of the bytes.
 
 # A vocabulary's ends hold clusters of byte, special and reserved tokens. A run would land wholly
 # inside one or miss it, so these stretches' rows are spread out, at one request each.
@@ -31,6 +32,14 @@ class RowSample:
     def select(self, ids: Iterable[int]) -> "RowSample":
         chosen = np.isin(self.ids, np.fromiter(ids, np.int64))
         return RowSample(self.ids[chosen], self.rows[chosen])
+
+
+def rows_per_block(matrices: Collection[Tensor], stored_values: float) -> int:
+    """Fewer for two matrices than for one, and fewer again for a small model."""
+    usual = BLOCK_ROWS if len(matrices) == 1 else _BLOCK_ROWS_UNTIED
+    values_per_row = BLOCKS * sum(matrix.shape[1] for matrix in matrices)
+    affordable = _LARGEST_SHARE * stored_values / max(values_per_row, 1)
+    return int(min(usual, max(affordable, _FEWEST_BLOCK_ROWS)))
 
 
 def spread_blocks(candidates: Ids, block_rows: int = BLOCK_ROWS, seed: int = 0) -> Ids:

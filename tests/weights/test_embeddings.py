@@ -126,6 +126,12 @@ def test_a_sample_reads_little_and_lands_within_its_error_bar(tmp_path):
         assert estimate.basis != truth.basis
 
 
+def test_a_sample_shrinks_to_under_a_twentieth_of_a_model_that_is_mostly_embeddings(tmp_path):
+    folder = save(tiny_llama(vocab_size=52_000), tmp_path / "model", tokenizer=False)
+    size = (folder / "model.safetensors").stat().st_size
+    assert 0.035 * size < measure(folder, Depth.SAMPLE).bytes_read < 0.05 * size
+
+
 def test_the_scan_finds_what_the_embeddings_cannot_show(tmp_path):
     model = trained_llama()
     model.model.layers[1].mlp.up_proj.weight.data[-1, -2:] = float("nan")
