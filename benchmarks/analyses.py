@@ -19,6 +19,7 @@ from screener.analysis.examples import Columns, read_examples
 from screener.analysis.opening import open_target
 from screener.geometry.correction import Correction
 from screener.probe.reference import load_reference
+from tests.support.models import train_tokenizer
 
 if TYPE_CHECKING:
     from screener.probe.model import LanguageModel
@@ -101,7 +102,7 @@ def speed_lines(repo: str, repeats: int, scratch: Path) -> Iterator[list[str]]:
 def save_tiny_model(folder: Path) -> None:
     from benchmarks import tiny
 
-    tokenizer = tiny.train_tokenizer(load_reference({})["prose"].passages)
+    tokenizer = train_tokenizer(load_reference({})["prose"].passages)
     tiny.new_model(len(tokenizer), seed=0).save_pretrained(folder)
     tokenizer.save_pretrained(folder)
 

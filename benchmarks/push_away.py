@@ -17,6 +17,7 @@ from benchmarks import tiny
 from benchmarks.corpora import load_corpora
 from benchmarks.harness import print_table
 from screener.training import push_away_loss
+from tests.support.models import train_tokenizer
 
 SETTINGS = (("prose",), ("prose", "code"))
 WEIGHTS = (0.0, 0.01, 0.1, -0.1)
@@ -67,7 +68,7 @@ def change(runs: list[dict[str, float]], controls: list[dict[str, float]], domai
 
 def lines(prose: list[Path], seeds: int, steps: int) -> Iterator[list[object]]:
     corpora = load_corpora(prose)
-    tokenizer = tiny.train_tokenizer([*corpora["prose"].train, *corpora["code"].train])
+    tokenizer = train_tokenizer([*corpora["prose"].train, *corpora["code"].train])
     for setting in SETTINGS:
         pools = {name: tiny.pack(tokenizer, corpora[name].train) for name in setting}
         held_out = {

@@ -66,6 +66,15 @@ def record(
     return judged.result
 
 
+def record_base(connection: Connection, measurement: Measurement, policy: Policy) -> Result:
+    """A stored verdict stands, since it may rest on a base of the base's own."""
+    key = measurement.location.key
+    stored = results.find(connection, key, measurement.fingerprint, [measurement.recipe])
+    if stored and not stored.measurement.worth_retrying:
+        return stored
+    return record(connection, measurement, Criteria(policy))
+
+
 def rejudge(connection: Connection, run_key: str, criteria: Criteria) -> list[Result]:
     """Judge a stored run again in step order. Returns the results whose findings changed."""
     changed: list[Result] = []

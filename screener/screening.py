@@ -167,16 +167,11 @@ class Screener:
             return self._bases[target]
 
     def _screen_base(self, base: Location) -> Result:
-        """A stored verdict stands, since it may rest on a base of the base's own."""
         measurement = self._measure(base, None, None)
         if measurement.unreadable:
             raise UnreadableError(f"The base {base.name} is unreadable: {measurement.unreadable}")
         with self.database.transaction() as connection:
-            recipes = [measurement.recipe]
-            stored = results.find(connection, base.key, measurement.fingerprint, recipes)
-            if stored and not stored.measurement.worth_retrying:
-                return stored
-            return judging.record(connection, measurement, Criteria(self.criteria.policy))
+            return judging.record_base(connection, measurement, self.criteria.policy)
 
     def _measure(
         self, location: Location, base: Location | None, fingerprint: str | None

@@ -15,7 +15,7 @@ from screener.recipe import Recipe
 from screener.resources import Resources
 from screener.rules.policy import load_policy
 from screener.screening import Screener
-from screener.sources.targets import resolve
+from screener.sources.targets import NO_BASE, resolve
 
 PathArgument = str | PathLike[str]
 
@@ -47,14 +47,15 @@ def open_screener(
     )
     recipe.check_domain(domain)
     criteria = Criteria(load_policy(listed(policy)), domain)
+    wants_base = base not in (False, NO_BASE)
     with ExitStack() as stack:
         screener = Screener(
             stack.enter_context(closing(Database(None if db is None else Path(db)))),
             measurer or stack.enter_context(Measurer(Resources(device=device))),
             recipe,
             criteria,
-            base=resolve(fspath(base)) if base else None,
-            find_base=base is not False,
+            base=resolve(fspath(base)) if base and wants_base else None,
+            find_base=wants_base,
         )
         stack.callback(screener.stopped.set)
         yield screener

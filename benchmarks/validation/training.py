@@ -17,6 +17,7 @@ from benchmarks import tiny
 from benchmarks.corpora import Corpus, load_corpora
 from benchmarks.validation.plan import Fault, Lineage, Run
 from benchmarks.validation.workspace import Losses, Workspace
+from tests.support.models import train_tokenizer
 
 _ADDED_TOKENS = ["<|system|>", "<|user|>", "<|assistant|>", "<|tool|>"]
 _OPTIMIZER = "optimizer.pt"
@@ -41,7 +42,7 @@ class LineageTrainer:
         self.tokenizer = (
             AutoTokenizer.from_pretrained(lineage.hub_model)
             if lineage.hub_model
-            else tiny.train_tokenizer(corpora["prose"].train + corpora["code"].train[::8])
+            else train_tokenizer(corpora["prose"].train + corpora["code"].train[::8])
         )
         self.pools = {d: tiny.pack(self.tokenizer, c.train) for d, c in corpora.items()}
         count = 16 if lineage.hub_model else 64

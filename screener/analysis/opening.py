@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING
 
 from screener.checkpoints.checkpoint import Checkpoint
 from screener.checkpoints.lazy_base import LazyBase
@@ -14,7 +14,7 @@ from screener.probe.gpus import check_device
 from screener.resources import Resources
 from screener.sources.downloads import keep_local
 from screener.sources.opening import open_folder
-from screener.sources.targets import resolve
+from screener.sources.targets import NO_BASE, resolve
 
 if TYPE_CHECKING:
     from screener.probe.model import LanguageModel
@@ -22,17 +22,18 @@ if TYPE_CHECKING:
 
 @contextmanager
 def open_target(
-    target: str, *, base: str | Literal[False] | None = None, device: str = "auto"
+    target: str, *, base: str | None = None, device: str = "auto"
 ) -> Iterator["LanguageModel"]:
-    """``base`` is False for none, and None for the one that the checkpoint names."""
+    """With no ``base``, it borrows from the one that the checkpoint names."""
     check_device(device)
     resources, location = Resources(device=device), resolve(target)
     with single_threaded_blas, ExitStack() as stack:
         folder = stack.enter_context(open_folder(location))
-        lazy = LazyBase(resolve(base) if base else None, folder, stack)
-        checkpoint = open_checkpoint(
-            folder, location.file, base=(lambda: None) if base is False else lazy.open
-        )
+        if base == NO_BASE:
+            checkpoint = open_checkpoint(folder, location.file)
+        else:
+            lazy = LazyBase(resolve(base) if base else None, folder, stack)
+            checkpoint = open_checkpoint(folder, location.file, base=lazy.open)
         try:
             yield _load(checkpoint, resources, stack)
         except UnsupportedError as error:

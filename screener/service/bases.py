@@ -8,7 +8,6 @@ from datetime import datetime, timedelta
 from typing import TypeVar
 
 from screener import judging
-from screener.db import results
 from screener.db.clock import utc_now
 from screener.db.database import Database
 from screener.errors import ScreenerError, StoreError, TransientError, UnreadableError
@@ -72,7 +71,6 @@ class Bases:
             return found
 
     def _screen(self, base: Location, watch: Watch) -> Result:
-        """A stored verdict stands, since it may rest on a base of the base's own."""
         fingerprint = current_fingerprint(base)
         with self._database.reading() as connection:
             measurement = stored_measurement(connection, base, fingerprint, watch.recipe, None)
@@ -84,12 +82,7 @@ class Bases:
         if measurement.worth_retrying or self._stop.is_set():
             raise TransientError("Its forward pass failed. Try `screener check` on it.")
         with self._database.transaction() as connection:
-            stored = results.find(
-                connection, base.key, measurement.fingerprint, [measurement.recipe]
-            )
-            if stored and not stored.measurement.worth_retrying:
-                return stored
-            return judging.record(connection, measurement, judging.Criteria(watch.criteria.policy))
+            return judging.record_base(connection, measurement, watch.criteria.policy)
 
     def _attempt(self, target: str, work: Callable[[], T]) -> T | NoBase:
         if failure := self._recent_failure(target):

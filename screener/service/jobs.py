@@ -31,6 +31,7 @@ from screener.service import verdicts
 from screener.service.bases import Bases, NoBase, backoff
 from screener.service.settling import QUIET, last_write
 from screener.service.watches import Watch
+from screener.sources.targets import NO_BASE
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -111,7 +112,7 @@ class JobRunner:
             return _stand_in(job, watch, job.reason)
         if job.location.source == "dir":
             self._wait_for_writer(job)
-        given = watch.entry.base if watch.entry.base != "none" else None
+        given = watch.entry.base if watch.entry.base != NO_BASE else None
         located = self._bases.locate(given) if given else None
         measurement = self._measure(job, watch, located if isinstance(located, Location) else None)
         if measurement.maybe_unfinished:
@@ -157,7 +158,7 @@ class JobRunner:
     def _base_of(self, job: Job, watch: Watch, measurement: Measurement) -> Result | str:
         given = watch.entry.base
         target = given or measurement.description.declared_base
-        if target is None or given == "none" or measurement.unreadable:
+        if target is None or given == NO_BASE or measurement.unreadable:
             return ""
         found = self._bases.at_hand(target, watch)
         if found is None:

@@ -12,6 +12,9 @@ from screener.sources.directories import discover, local_folder, locate
 from screener.sources.local import explain
 from screener.text import did_you_mean, name_some
 
+NO_BASE = "none"
+"""Given as a base, it turns the comparison off. Write ``./none`` for a folder of that name."""
+
 _NAME = r"\w[\w.-]{0,95}"
 _REPO = re.compile(rf"(?P<repo>{_NAME}(?:/{_NAME})?)(?:@(?P<ref>[^:]+))?(?::(?P<inside>.*))?", re.A)
 _HUB_SCHEME = "hf://"

@@ -1,5 +1,6 @@
 """Tiny real transformers models and a real tokenizer, made on the spot."""
 
+import copy
 import functools
 import inspect
 import textwrap
@@ -17,29 +18,31 @@ def corpus():
     return prose[:300_000] + inspect.getsource(argparse) + inspect.getsource(textwrap)
 
 
-@functools.cache
-def _tokenizer_json(vocab_size):
+def train_tokenizer(documents, size=1024):
     from tokenizers import Tokenizer, decoders, models, pre_tokenizers, trainers
+    from transformers import PreTrainedTokenizerFast
 
-    tokenizer = Tokenizer(models.BPE())
-    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
-    tokenizer.decoder = decoders.ByteLevel()
+    backend = Tokenizer(models.BPE())
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    backend.decoder = decoders.ByteLevel()
     trainer = trainers.BpeTrainer(
-        vocab_size=vocab_size,
+        vocab_size=size,
         special_tokens=[END],
         initial_alphabet=pre_tokenizers.ByteLevel.alphabet(),
         show_progress=False,
     )
-    tokenizer.train_from_iterator(corpus().splitlines(), trainer)
-    return tokenizer.to_str()
+    backend.train_from_iterator(documents, trainer)
+    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END)
+
+
+@functools.cache
+def _trained_tokenizer(vocab_size):
+    return train_tokenizer(corpus().splitlines(), vocab_size)
 
 
 def tiny_tokenizer(vocab_size=768):
-    from tokenizers import Tokenizer
-    from transformers import PreTrainedTokenizerFast
-
-    backend = Tokenizer.from_str(_tokenizer_json(vocab_size))
-    return PreTrainedTokenizerFast(tokenizer_object=backend, eos_token=END)
+    """A copy, so that a test may add tokens to it."""
+    return copy.deepcopy(_trained_tokenizer(vocab_size))
 
 
 def tiny_llama(seed=0, **overrides):

@@ -47,7 +47,7 @@ def check(
 
     narrate()
     with open_screener(
-        base=False if base == "none" else base,
+        base=base,
         domain=domain,
         depth=depth,
         db=results_path(db),

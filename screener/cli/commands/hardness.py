@@ -62,7 +62,7 @@ def hardness(
     if show is Part.CALIBRATION and not label_column:
         raise UsageError("--show calibration needs labels. Name their column with --label-column.")
     with read_examples(file.expanduser(), Columns(text_column, group_by, label_column)) as examples:
-        with open_target(target, base=False if base == "none" else base, device=device) as model:
+        with open_target(target, base=base, device=device) as model:
             from screener.analysis.hardness import rank_examples
 
             found = rank_examples(

@@ -21,7 +21,7 @@ def layers(
 
     users = options.domain_files("--reference-text", reference_text)
     texts = choose_passages(users, domain, passages)
-    with open_target(target, base=False if base == "none" else base, device=device) as model:
+    with open_target(target, base=base, device=device) as model:
         from screener.analysis.layers import compare_taps
 
         rows = compare_taps(model, texts, correction)

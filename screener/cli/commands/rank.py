@@ -79,7 +79,7 @@ def rank(
         scores=scores,
         score_name=score_name,
         scheduler=scheduler,
-        base=False if base == "none" else base,
+        base=base,
         domain=domain,
         depth=depth,
         db=results_path(db),

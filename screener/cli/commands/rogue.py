@@ -32,7 +32,7 @@ def rogue(
 
     users = options.domain_files("--reference-text", reference_text)
     texts = choose_passages(users, domain, passages)
-    with open_target(target, base=False if base == "none" else base, device=device) as model:
+    with open_target(target, base=base, device=device) as model:
         from screener.analysis.rogue import find_rogues
 
         found = find_rogues(model, texts, layers=layer or (), correction=correction, ablate=ablate)
