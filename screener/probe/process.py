@@ -101,7 +101,8 @@ class WorkerProcess:
 
 
 def _environment(threads: int | None, gpus: str | None) -> dict[str, str]:
-    environment = os.environ | _ENVIRONMENT
+    # By default idle threads spin, which beside a training job nearly doubles a probe's time.
+    environment = {"OMP_WAIT_POLICY": "PASSIVE"} | dict(os.environ) | _ENVIRONMENT
     environment.pop("HF_TOKEN", None)
     if gpus is not None:
         environment["CUDA_VISIBLE_DEVICES"] = gpus
