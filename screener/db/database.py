@@ -27,6 +27,8 @@ _ENGINE_SETTINGS: dict[str, str | bool | int | float | list[str]] = {
     "python_enable_replacements": False,
     "threads": 2,
 }
+_POLL_SECONDS = 0.005
+_LONGEST_COURTESY = 1.0  # Seconds; several ordinary transactions.
 _CHECKSUM_MISMATCH = re.compile(r"computed checksum (\d+) does not match .* at location (\d+)")
 _STORAGE_FAILURES = (
     duckdb.IOException,
@@ -105,7 +107,8 @@ class Database:
         lock = FileLock(f"{path}.lock", timeout=self.patience)
         with ExitStack() as stack:
             try:
-                stack.enter_context(lock.acquire(poll_interval=0.005))
+                with _next_in_line(path, min(self.patience, _LONGEST_COURTESY)):
+                    stack.enter_context(lock.acquire(poll_interval=_POLL_SECONDS))
             except Timeout as error:
                 raise StoreError(
                     f"Another screener process has held {path} for {self.patience:.0f} s. "
@@ -150,6 +153,19 @@ class Database:
             # What was committed is safe in the write-ahead log. Only this engine is spoilt.
             with suppress(duckdb.Error):
                 self.close()
+
+
+@contextmanager
+def _next_in_line(path: Path, patience: float) -> Iterator[None]:
+    """Keeps a busy process from taking the database straight back while another waits for it.
+
+    It is only a courtesy, so that a waiter who was suspended cannot shut everyone out.
+    """
+    with ExitStack() as stack:
+        with suppress(OSError):  # Timeout is one.
+            line = FileLock(f"{path}.next.lock", timeout=patience)
+            stack.enter_context(line.acquire(poll_interval=_POLL_SECONDS))
+        yield
 
 
 def _mend_torn_block(path: Path, offset: int, checksum: int, mended: set[int]) -> None:

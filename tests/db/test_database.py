@@ -3,9 +3,11 @@ import sys
 
 import duckdb
 import pytest
+from filelock import FileLock, Timeout
 
 from screener.db.database import Database
 from screener.errors import StoreError, UsageError
+from tests.support.daemons import wait_until
 
 WRITER = """
 import sys
@@ -40,6 +42,26 @@ def test_processes_write_and_read_at_once_and_lose_nothing(database):
     assert [writer.returncode for writer in writers] == [0, 0]
     assert seen == sorted(seen)
     assert count(database) == 30
+
+
+def test_a_waiting_process_goes_before_the_one_that_just_had_its_turn(database):
+    def someone_waits():
+        try:
+            with FileLock(f"{database.path}.next.lock", blocking=False):
+                return False
+        except Timeout:
+            return True
+
+    with database.transaction():
+        writer = subprocess.Popen([sys.executable, "-c", WRITER, database.path])
+        wait_until(someone_waits)
+    with writer:
+        assert count(database) > 0
+
+
+def test_a_suspended_waiter_shuts_nobody_out(database):
+    with FileLock(f"{database.path}.next.lock"):
+        assert count(database) == 0
 
 
 def test_a_failed_transaction_writes_nothing(database):
