@@ -4,6 +4,7 @@
 same requests are made here with a timeout each, so a host program's settings are left as they are.
 """
 
+import logging
 import re
 import threading
 import time
@@ -30,6 +31,8 @@ _PAGE_SIZE = 1000  # The Hub's largest.
 _MOST_FILES = 100_000  # The Hub's recommended limit for a repo.
 _HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
 
+log = logging.getLogger(__name__)
+
 
 @dataclass(frozen=True, slots=True)
 class RepoHead:
@@ -52,6 +55,8 @@ class Entry:
     blob: str | None
     """Git's hash of it."""
     sha256: str | None
+    in_git: bool
+    """False for a large file, of which git holds and hashes only a pointer."""
 
 
 def models_of(org: str) -> list[RepoHead]:
@@ -97,7 +102,7 @@ def tree_of(repo: str, commit: str) -> tuple[Entry, ...]:
 
 # A commit never changes, and is listed to find, to fingerprint and to open each checkpoint in it.
 # There is room for the largest repo, or for an org of several thousand usual ones.
-@cached(LRUCache(_MOST_FILES, lambda tree: len(tree) or 1), condition=threading.Condition())
+@cached(LRUCache(_MOST_FILES, lambda tree: len(tree) or 1), lock=threading.Lock())
 def _tree(url: str, repo: str) -> tuple[Entry, ...]:
     entries = []
     with _understood(repo):
@@ -105,7 +110,8 @@ def _tree(url: str, repo: str) -> tuple[Entry, ...]:
             if item["type"] == "file":
                 lfs = item.get("lfs") or {}
                 path, size = str(item["path"]), int(lfs.get("size", item["size"]))
-                entries.append(Entry(path, size, _hash(item.get("oid")), _hash(lfs.get("oid"))))
+                blob, sha256 = _hash(item.get("oid")), _hash(lfs.get("oid"))
+                entries.append(Entry(path, size, blob, sha256, in_git=not lfs))
             if len(entries) > _MOST_FILES:
                 raise UnsupportedError(f"{repo} is past the limit of {_MOST_FILES:,} files.")
     return tuple(entries)
@@ -149,7 +155,8 @@ def _get(url: str, subject: str) -> httpx.Response:
     for pause in hub_replies.pauses():
         try:
             return _get_once(url, subject)
-        except hub_replies.BlipError:
+        except hub_replies.BlipError as error:
+            log.debug("Trying again: %s", error)
             time.sleep(pause)
     return _get_once(url, subject)
 
@@ -162,7 +169,7 @@ def _get_once(url: str, subject: str) -> httpx.Response:
         )
     # The session refuses a SOCKS proxy with ImportError, and a malformed one with ValueError.
     except (httpx.HTTPError, httpx.InvalidURL, ImportError, ValueError) as error:
-        raise hub_replies.unreachable(subject, error) from error
+        raise hub_replies.unreachable(subject, str(error) or type(error).__name__) from error
     check_reply(reply.status_code, reply.headers, subject, "api")
     return reply
 

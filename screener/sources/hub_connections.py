@@ -17,16 +17,18 @@ from urllib.request import getproxies, proxy_bypass
 
 import aiohttp
 import certifi
+from aiohttp.http import HttpProcessingError
 from cachetools import cached
 from yarl import URL
 
+from screener.errors import SourceUnavailableError
 from screener.sources import hub_replies
 from screener.sources.hub_replies import headers_for, is_hub
 
 T = TypeVar("T")
 
-FAILURES = (aiohttp.ClientError, TimeoutError)
-"""What a request or its body raises when the network lets it down."""
+FAILURES = (aiohttp.ClientError, HttpProcessingError, TimeoutError, ValueError)
+"""What a request or its body raises when the network, or an address, lets it down."""
 
 _AT_ONCE = 96  # At 50 ms a request, the 256 spans of a sample take three round trips.
 _LONGEST_HEADER = 1 << 16  # A signed address can pass aiohttp's default of 8 kB.
@@ -60,7 +62,7 @@ class Connections:
         )
 
     def _serve(self) -> None:
-        # This frame keeps the session alive to the end, so that it does not complain at exit.
+        """Holds ``self`` to the very end. A session that is collected at exit prints a warning."""
         self._loop.run_forever()
 
 
@@ -71,14 +73,17 @@ def connections() -> Connections:
 
 
 class Address:
-    """A URL, with what every request to it shares worked out once."""
+    """A URL, with what every request to it shares worked out once. Only for use inside ``run``."""
 
     def __init__(self, url: str) -> None:
         self.url = url
         self.is_hub = is_hub(url)
         # A signature covers the address as it is spelled, so its escapes must stay as they are.
-        self._verbatim = URL(quote(url, safe=string.punctuation), encoded=True)
+        spelled = quote(url, safe=string.punctuation, errors="surrogateescape")
+        self._verbatim = URL(spelled, encoded=True)
         self._headers = headers_for(url) | {"Accept-Encoding": "identity"}
+        if self._verbatim.user:  # A mirror's login takes the token's place, as in the listings.
+            self._headers.pop("Authorization", None)
         self._proxy = _proxy_for(url)
         self._session = connections().session
         silence = hub_replies.TIMEOUT
@@ -94,6 +99,22 @@ class Address:
         )
 
 
+def cause_of(failure: Exception) -> str:
+    """aiohttp's own wording can hold cookies, signatures, passwords and raw bytes."""
+    match failure:
+        case TimeoutError():
+            return "timed out"
+        case aiohttp.ClientConnectorError():
+            return f"{failure.host}: {failure.__cause__ or failure.strerror}"
+        case aiohttp.ClientHttpProxyError():
+            return f"the proxy answered {failure.status}"
+        case aiohttp.ClientResponseError() | HttpProcessingError():
+            return "the reply was not valid HTTP"
+        case ValueError() | aiohttp.NonHttpUrlClientError():
+            return "an address or a login is malformed"
+    return "the connection was cut"
+
+
 def _proxy_for(url: str) -> str | None:
     """aiohttp can look this up itself, but does so again for each request."""
     parts = urlsplit(url)
@@ -102,5 +123,7 @@ def _proxy_for(url: str) -> str | None:
         return None
     scheme, _, place = proxy.rpartition("://")
     if scheme not in ("", "http", "https"):
-        raise aiohttp.ClientConnectionError(f"files cannot be read through a {scheme} proxy")
+        raise SourceUnavailableError(
+            f"Hub files cannot be read through a {scheme} proxy. Name an HTTP one in HTTPS_PROXY."
+        )
     return f"{scheme or 'http'}://{place}"

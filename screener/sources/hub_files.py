@@ -27,7 +27,7 @@ _BRIDGED_GAP = 2048  # Fewer bytes than another request and its reply's headers.
 _LARGEST_REMEMBERED = 1 << 20  # Llama 3's tokenizer_config.json has 50 kB.
 
 # An org's repos share most of their side files, and each read costs two requests of the quota.
-_by_git_hash: LRUCache[str, bytes] = LRUCache(4 << 20, getsizeof=len)
+_by_stamp: LRUCache[str, bytes] = LRUCache(4 << 20, getsizeof=len)
 _remembering = threading.Lock()
 
 
@@ -38,6 +38,7 @@ class HubFile(File):
         self.size = entry.size
         self.sha256 = entry.sha256
         self.stamp = entry.sha256 or entry.blob or f"{commit}:{entry.path}"
+        self._git_hash = entry.blob if entry.in_git else None
         self._commit = commit
         self._inside = entry.path
         self._coverage = coverage
@@ -53,17 +54,28 @@ class HubFile(File):
         return self.read_spans([(start, stop)])[0]
 
     def read_all(self, limit: int) -> bytes:
-        if self.size > min(limit, _LARGEST_REMEMBERED):
-            return super().read_all(limit)
+        """Checked against its published hash, since what is made of it is shared by that hash."""
         with _remembering:
-            content = _by_git_hash.get(self.stamp)
-        if content is None:
+            content = _by_stamp.get(self.stamp)
+        if content is None or len(content) > limit:
             content = super().read_all(limit)
-            # Filed under the hash that it has, so a garbled read is never served again.
-            blob = hashlib.sha1(b"blob %d\0%b" % (len(content), content), usedforsecurity=False)
-            with _remembering:
-                _by_git_hash[blob.hexdigest()] = content
+            if not self._has_its_hash(content):
+                raise SourceUnavailableError(
+                    f"{self.name} of {self.repo} does not match its hash. "
+                    "Try again, and check HF_ENDPOINT and any proxy."
+                )
+            if self.size <= _LARGEST_REMEMBERED:
+                with _remembering:
+                    _by_stamp[self.stamp] = content
         return content
+
+    def _has_its_hash(self, content: bytes) -> bool:
+        if self.sha256:
+            return hashlib.sha256(content).hexdigest() == self.sha256
+        if self._git_hash is None:
+            return True
+        blob = b"blob %d\0%b" % (len(content), content)
+        return hashlib.sha1(blob, usedforsecurity=False).hexdigest() == self._git_hash
 
     def read_spans(self, spans: Sequence[Span]) -> list[bytes]:
         for start, stop in spans:

@@ -1,6 +1,7 @@
 """Byte ranges of one Hub file."""
 
 import asyncio
+import logging
 import re
 from collections.abc import Sequence
 from urllib.parse import urljoin
@@ -10,12 +11,14 @@ from aiohttp import ClientResponse
 from screener.errors import GoneError, NotFoundError, SourceUnavailableError
 from screener.sources import hub_replies
 from screener.sources.files import Span
-from screener.sources.hub_connections import FAILURES, Address, connections
+from screener.sources.hub_connections import FAILURES, Address, cause_of, connections
 from screener.sources.hub_replies import BlipError, check_reply, seconds_until_turn
 
 _MOST_REDIRECTS = 5  # A renamed repo's large file takes two.
 _LARGEST_KEPT_WHOLE = 64 << 20  # Above any tokenizer.
 _CONTENT_RANGE = re.compile(r"bytes (\d+)-(\d+)/(\d+|\*)")
+
+log = logging.getLogger(__name__)
 
 
 class RemoteBytes:
@@ -59,55 +62,39 @@ class RemoteBytes:
         return b"".join(parts)
 
     async def _fetch_some(self, start: int, stop: int) -> bytes:
+        """At least the first of these bytes."""
         for pause in hub_replies.pauses():
             try:
                 return await self._attempt(start, stop)
-            except BlipError:
+            except BlipError as error:
+                log.debug("Trying again: %s", error)
                 await asyncio.sleep(pause)
         return await self._attempt(start, stop)
 
     async def _attempt(self, start: int, stop: int) -> bytes:
-        """At least the first of these bytes."""
         try:
-            reply = await self._open(start, stop)
-            if reply is None:
-                return (self.whole or b"")[start:stop]
-            if received := await self._body(reply, most=stop - start):
-                return received
+            if self._address is None:
+                earlier_failure = self._failure
+                async with self._resolving:
+                    if self._failure is not None and self._failure is not earlier_failure:
+                        raise self._failure  # Or each waiting span would time out in its turn.
+                    if self._address is None:
+                        return await self._resolve_and_read(start, stop)
+            if self.whole is not None:
+                return self.whole[start:stop]
+            return await self._read_at(self._address, start, stop)
         except FAILURES as error:
-            raise hub_replies.unreachable(self._subject, error) from error
-        raise BlipError(f"The Hub sent no bytes for {self._subject}. Try again later.")
+            raise hub_replies.unreachable(self._subject, cause_of(error)) from error
 
-    async def _open(self, start: int, stop: int) -> ClientResponse | None:
-        """A reply whose body begins at ``start``; None once the whole file is at hand."""
-        known = self._address
-        if known is None:
-            earlier_failure = self._failure
-            async with self._resolving:
-                if self._failure is not None and self._failure is not earlier_failure:
-                    raise self._failure  # Or each waiting span would sit through its own timeout.
-                if (known := self._address) is None:
-                    return await self._resolve(start, stop)
-        if self.whole is not None:
-            return None
-        reply = await self._request(known, start, stop)
-        if reply.status in (200, 206):
-            return await self._checked(reply, start, stop)
-        reply.release()
-        if self._address is known:
-            self._address = None
-        raise BlipError(f"The address of {self._subject} expired ({reply.status}). Try again.")
-
-    async def _resolve(self, start: int, stop: int) -> ClientResponse | None:
+    async def _resolve_and_read(self, start: int, stop: int) -> bytes:
         try:
             address = Address(self._url)
             for _ in range(_MOST_REDIRECTS):
-                reply = await self._request(address, start, stop)
-                if reply.status in (200, 206):
-                    checked = await self._checked(reply, start, stop)
-                    self._address = address
-                    return checked
-                reply.release()
+                async with await self._request(address, start, stop) as reply:
+                    if reply.status in (200, 206):
+                        received = await self._content(reply, start, stop)
+                        self._address = address
+                        return received
                 if not (target := reply.headers.get("Location")):
                     break
                 address = Address(urljoin(address.url, target))
@@ -118,6 +105,14 @@ class RemoteBytes:
         except Exception as error:
             self._failure = error
             raise
+
+    async def _read_at(self, address: Address, start: int, stop: int) -> bytes:
+        async with await self._request(address, start, stop) as reply:
+            if reply.status in (200, 206):
+                return await self._content(reply, start, stop)
+        if self._address is address:
+            self._address = None
+        raise BlipError(f"The address of {self._subject} expired ({reply.status}). Try again.")
 
     async def _request(self, address: Address, start: int, stop: int) -> ClientResponse:
         if address.is_hub and (wait := seconds_until_turn("resolve")):
@@ -136,49 +131,46 @@ class RemoteBytes:
                 raise
         return reply
 
-    async def _checked(self, reply: ClientResponse, start: int, stop: int) -> ClientResponse | None:
+    async def _content(self, reply: ClientResponse, start: int, stop: int) -> bytes:
         if reply.headers.get("Content-Encoding", "identity") != "identity":
-            raise self._wrong_bytes(reply)
+            raise self._wrong_bytes()
         if reply.status == 200:
-            await self._keep_whole(reply)
-            return None
+            self.whole = await self._whole_file(reply)
+            return self.whole[start:stop]
         given = _CONTENT_RANGE.fullmatch(reply.headers.get("Content-Range", ""))
-        fits = given and int(given[1]) == start and int(given[2]) < stop
+        fits = given and start == int(given[1]) <= int(given[2]) < stop
         if not (given and fits and given[3] in ("*", str(self._size))):
-            raise self._wrong_bytes(reply)
-        if reply.content_length not in (None, int(given[2]) + 1 - start):
-            raise self._wrong_bytes(reply)
-        return reply
+            raise self._wrong_bytes()
+        return await self._body(reply, int(given[2]) + 1 - start, may_be_cut=True)
 
-    async def _keep_whole(self, reply: ClientResponse) -> None:
+    async def _whole_file(self, reply: ClientResponse) -> bytes:
         if self._size > _LARGEST_KEPT_WHOLE:
-            reply.release()
             raise SourceUnavailableError(
                 f"The server ignores Range requests for {self._subject}, so it cannot be read in "
                 "part. Bypass the proxy or mirror, or download the model and screen its folder."
             )
-        whole = await self._body(reply, most=self._size)
-        if len(whole) != self._size:
-            raise self._wrong_bytes(reply)
-        self.whole = whole
+        return await self._body(reply, self._size, may_be_cut=False)
 
-    async def _body(self, reply: ClientResponse, most: int) -> bytes:
-        """As much as arrives before any cut."""
+    async def _body(self, reply: ClientResponse, length: int, *, may_be_cut: bool) -> bytes:
+        """Exactly ``length`` bytes or, if it ``may_be_cut``, those that came before a cut."""
+        if reply.content_length not in (None, length):
+            raise self._wrong_bytes()
         chunks: list[bytes] = []
         try:
-            while chunk := await reply.content.readany():
-                chunks.append(chunk)
-                if (most := most - len(chunk)) < 0:
-                    raise self._wrong_bytes(reply)
+            while length >= 0 and not reply.content.at_eof():
+                # aiohttp's own timeout stops at a malformed chunk, which it reports to nobody.
+                async with asyncio.timeout(hub_replies.TIMEOUT):
+                    chunks.append(await reply.content.readany())
+                length -= len(chunks[-1])
         except FAILURES:
-            if not chunks:
+            if not (may_be_cut and any(chunks)):
                 raise
-        finally:
-            reply.release()
+        else:
+            if length:
+                raise self._wrong_bytes()
         return b"".join(chunks)
 
-    def _wrong_bytes(self, reply: ClientResponse) -> BlipError:
-        reply.release()
+    def _wrong_bytes(self) -> BlipError:
         return BlipError(
             f"The server sent other bytes of {self._subject} than were asked for. "
             "Check HF_ENDPOINT and any proxy."

@@ -59,8 +59,7 @@ def pauses() -> Iterator[float]:
     return (pause * random.uniform(0.5, 1.0) for pause in PAUSES)
 
 
-def unreachable(subject: str, error: Exception) -> BlipError:
-    cause = str(error) or type(error).__name__
+def unreachable(subject: str, cause: str) -> BlipError:
     return BlipError(
         f"Cannot reach {endpoint()} for {subject} ({cause}). "
         "Check the network, any proxy and HF_ENDPOINT."

@@ -44,7 +44,9 @@ def measure_embeddings(
     embeddings, vocabulary = checkpoint.embeddings, checkpoint.vocabulary
     matrices = {"output": embeddings.output, "input": embeddings.input}
     distinct = {matrix for matrix in matrices.values() if matrix is not None}
-    stored = sum(tensor.size for tensor in set(checkpoint.weights.tensors.values()))
+    # Attention masks, which only older saves hold, must not give a tune other rows than its base.
+    tensors = set(checkpoint.weights.tensors.values())
+    stored = sum(tensor.size for tensor in tensors if len(tensor.shape) < 4)
     # An exact survey reads every row anyway, so its sample costs nothing.
     block_rows = rows_per_block(distinct, stored if sampled else math.inf)
 

@@ -16,7 +16,7 @@ BLOCKS = 256
 BLOCK_ROWS = 16
 _BLOCK_ROWS_UNTIED = 11  # Keeps a sample of two matrices under 0.5% of a 7B model.
 _FEWEST_BLOCK_ROWS = 8
-_LARGEST_SHARE = 0.042  # Of the values. With the tokenizer, that is under 5% of the bytes.
+_LARGEST_SHARE = 0.042  # Of the values, which leaves some of a twentieth for the tokenizer.
 
 # A vocabulary's ends hold clusters of byte, special and reserved tokens. A run would land wholly
 # inside one or miss it, so these stretches' rows are spread out, at one request each.
@@ -37,8 +37,8 @@ class RowSample:
 def rows_per_block(matrices: Collection[Tensor], stored_values: float) -> int:
     """Fewer for two matrices than for one, and fewer again for a small model."""
     usual = BLOCK_ROWS if len(matrices) == 1 else _BLOCK_ROWS_UNTIED
-    values_per_row = BLOCKS * sum(matrix.shape[1] for matrix in matrices)
-    affordable = _LARGEST_SHARE * stored_values / max(values_per_row, 1)
+    one_row_of_each_block = BLOCKS * sum(matrix.shape[1] for matrix in matrices)
+    affordable = _LARGEST_SHARE * stored_values / max(one_row_of_each_block, 1)
     return int(min(usual, max(affordable, _FEWEST_BLOCK_ROWS)))
 
 

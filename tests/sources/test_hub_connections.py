@@ -107,7 +107,7 @@ def test_a_tunnel_gets_its_login_and_the_hub_gets_only_its_token(hub, tunnel):
     assert not any("proxy-authorization" in request.headers for request in hub.requests)
 
 
-@pytest.mark.parametrize(("answer", "words"), [(407, "407"), (None, "timeout")])
+@pytest.mark.parametrize(("answer", "words"), [(407, "407"), (None, "timed out")])
 def test_a_refusing_or_silent_tunnel_is_named_without_its_password(hub, tunnel, answer, words):
     tunnel.answer = answer
     outcome = read(*tunnel.settings, PATIENCE="2")

@@ -127,8 +127,9 @@ def test_a_side_file_that_repos_share_is_fetched_once_unless_it_came_garbled(hub
     hub.copy("o/m", "o/copy")
     hub.publish("o/other", MODEL | {"config.json": "[]"})
     hub.fail(206, kind="cache", headers={"Content-Range": "bytes 0-1/2"}, body=b"??")
-    repos = ["o/m", "o/m", "o/copy", "o/other"]
-    assert [config_of(repo) for repo in repos] == [b"??", b"{}", b"{}", b"[]"]
+    with pytest.raises(errors.SourceUnavailableError, match="does not match its hash"):
+        config_of("o/m")
+    assert [config_of(repo) for repo in ("o/m", "o/copy", "o/other")] == [b"{}", b"{}", b"[]"]
     assert hub.count("cache") == 3
 
 
@@ -240,6 +241,31 @@ def test_other_bytes_than_were_asked_for_are_refused(hub, weights, given):
     hub.fail(206, times=99, kind="cdn", headers={"Content-Range": given}, body=b"12345678")
     with pytest.raises(errors.SourceUnavailableError, match="other bytes"):
         weights.read(0, 8)
+
+
+def chunked(hub, body, last=7, **options):
+    headers = {"Content-Range": f"bytes 0-{last}/{len(DATA)}", "Transfer-Encoding": "chunked"}
+    hub.fail(206, kind="cdn", headers=headers, body=body, **options)
+
+
+@pytest.mark.parametrize("body", [b"6\r\n1234xx\r\n0\r\n\r\n", b"2\r\nxx\r\n0\r\n\r\n"])
+def test_a_chunked_body_of_another_length_than_it_declares_is_not_used(hub, weights, body):
+    chunked(hub, body, last=3)
+    assert weights.read(0, 8) == DATA[:8]
+
+
+def test_a_malformed_chunk_after_a_good_one_is_resumed(hub, weights, monkeypatch):
+    monkeypatch.setattr(hub_replies, "TIMEOUT", 1)
+    chunked(hub, b"4\r\n%b\r\n" % DATA[:4], later=b"zz\r\n")
+    assert weights.read(0, 8) == DATA[:8]
+
+
+@pytest.mark.parametrize("address", ["http://127.0.0.1:99999/", "http://[::1/", "ftp://127.0.0.1/"])
+def test_a_redirect_to_nowhere_is_named_without_its_signature(hub, weights, address):
+    hub.fail(302, times=99, headers={"Location": f"{address}?Signature=s3cret"})
+    with pytest.raises(errors.SourceUnavailableError, match="malformed") as raised:
+        weights.read(0, 8)
+    assert "s3cret" not in str(raised.value)
 
 
 def test_offline_makes_no_request_and_a_mistyped_path_still_gets_its_hint(

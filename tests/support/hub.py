@@ -53,6 +53,8 @@ class Reply:
     body: bytes = b""
     cut_after: int | None = None
     hang: bool = False
+    later: bytes = b""
+    """More of the body, sent a moment after the rest."""
 
 
 class Blob(NamedTuple):
@@ -162,7 +164,7 @@ class FakeHub:
     # Faults
 
     def fail(self, status=503, *, times=1, kind=None, after=0, **reply):
-        """Replace the next replies of a kind. Also takes ``headers``, ``body`` and ``hang``."""
+        """Replace the next replies of a kind. Also takes the other fields of a Reply."""
         self._faults.append([kind, after, times, Reply(status, **reply)])
 
     def cut(self, after_bytes, *, times=1, kind="cdn", after=0):
@@ -385,11 +387,14 @@ class _Connection(asyncio.Protocol):
     def send(self, method, reply):
         if self.transport.is_closing():
             return
-        headers = {"Content-Length": len(reply.body)} | reply.headers
+        sized = {} if "Transfer-Encoding" in reply.headers else {"Content-Length": len(reply.body)}
+        headers = sized | reply.headers
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         body = b"" if method == "HEAD" else reply.body[: reply.cut_after]
         self.hub.bytes_served += len(body)
         self.transport.write(f"HTTP/1.1 {reply.status} -\r\n{lines}\r\n".encode() + body)
+        if reply.later:
+            self.hub._loop.call_later(0.1, self.transport.write, reply.later)
         if reply.cut_after is not None:
             self.transport.close()
 
@@ -399,7 +404,7 @@ def forget_shared_files():
     from screener.checkpoints.tokenizers import loading
     from screener.sources import hub_files
 
-    hub_files._by_git_hash.clear()
+    hub_files._by_stamp.clear()
     loading._build_once.cache_clear()
 
 

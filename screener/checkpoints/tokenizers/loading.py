@@ -53,8 +53,8 @@ def load_vocabulary(folder: Folder, model_folder: Folder, config: Config) -> Voc
     except (ValueError, RecursionError) as error:
         raise CorruptError(f"{file.name} is damaged ({error}). Save it again.") from error
 
-    ids: dict[str | None, int] = {vocabulary.tokens[t]: t for t in sorted(vocabulary.added)}
-    declared: dict[Role, list[object]] = {role: [ids.get(p)] for role, p in named.items()}
+    added: dict[str | None, int] = {vocabulary.tokens[t]: t for t in sorted(vocabulary.added)}
+    declared: dict[Role, list[object]] = {role: [added.get(p)] for role, p in named.items()}
     stops = (read_object(model_folder, "generation_config.json") or sections(config)[-1]).get(
         "eos_token_id"
     )
@@ -77,7 +77,7 @@ def _build(
 _build_once = cached(
     LRUCache(_TOKENS_REMEMBERED, getsizeof=lambda vocabulary: len(vocabulary.tokens)),
     key=lambda file, read, listed, specials: (file.stamp, read, specials, *listed.items()),
-    condition=threading.Condition(),
+    lock=threading.Lock(),
 )(_build)
 
 
