@@ -1,5 +1,6 @@
 """The ``screener`` program: its commands, and the one place where errors become exit codes."""
 
+import atexit
 import io
 import os
 import pkgutil
@@ -79,6 +80,8 @@ def _interrupt(*_: object) -> None:
     deadline = threading.Timer(_SECONDS_TO_TIDY_UP, os._exit, [ExitCode.INTERRUPTED])
     deadline.daemon = True
     deadline.start()
+    # Tearing the interpreter down can abort it, while a thread is still in native code.
+    atexit.register(os._exit, ExitCode.INTERRUPTED)
     raise KeyboardInterrupt
 
 
