@@ -45,7 +45,7 @@ def launch(config: Config, *, once: bool, retry: bool) -> None:
         _keep_out_of_watched_folders(path, config.watch, "database" in config.model_fields_set)
     with closing(Database(path)) as database:
         daemon = Daemon(config, database, once=once)
-        run_until_signalled(lambda: daemon.run(retry=retry), daemon.stop)
+        run_until_signalled(lambda: daemon.run(retry=retry), daemon.stop, finite=once)
 
 
 def _merged_mappings(settings: Settings, changes: Mapping[str, Any]) -> dict[str, Any]:

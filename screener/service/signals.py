@@ -13,10 +13,16 @@ log = logging.getLogger(__name__)
 _GRACE_SECONDS = 7.0
 
 
-def run_until_signalled(run: Callable[[], None], stop: Callable[[], None]) -> None:
-    """``run`` gets its own thread, so that a handler never interrupts code that holds a lock."""
+def run_until_signalled(
+    run: Callable[[], None], stop: Callable[[], None], *, finite: bool = False
+) -> None:
+    """``run`` gets its own thread, so that a handler never interrupts code that holds a lock.
+
+    A signal leaves ``finite`` work unfinished, so it then exits as a shell would report the signal.
+    """
     outcome: Future[None] = Future()
-    deadline = threading.Timer(_GRACE_SECONDS, os._exit, [0])
+    exit_code = 0
+    deadline = threading.Timer(_GRACE_SECONDS, lambda: os._exit(exit_code))
     deadline.daemon = True
 
     def work() -> None:
@@ -26,7 +32,9 @@ def run_until_signalled(run: Callable[[], None], stop: Callable[[], None]) -> No
         except BaseException as error:
             outcome.set_exception(error)
 
-    def handle(*_: object) -> None:
+    def handle(received: int, _: object) -> None:
+        nonlocal exit_code
+        exit_code = 128 + received if finite else 0
         for number in previous:
             signal.signal(number, signal.SIG_IGN)
         # Left armed, since the interpreter's exit also waits for a poll that hangs.
@@ -43,6 +51,8 @@ def run_until_signalled(run: Callable[[], None], stop: Callable[[], None]) -> No
         while thread.is_alive():
             thread.join(0.5)  # A signal that lands on another thread does not end a plain join.
         outcome.result()
+        if exit_code:
+            raise SystemExit(exit_code)
     finally:
         for number, handler in previous.items():
             signal.signal(number, handler)

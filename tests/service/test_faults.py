@@ -221,6 +221,15 @@ def test_a_wrong_checksum_is_mended_only_after_an_unfinished_write(cli, measurer
         assert (outcome.code, "is damaged" in outcome.err) == (3, True)
 
 
+def test_one_pass_that_a_signal_cuts_short_does_not_exit_as_if_complete():
+    for step in range(1, 60):
+        write_checkpoint("runs/a", step)
+    write_config(depth="sample")
+    with DaemonProcess("--once") as daemon:
+        daemon.wait_for(": ok")
+        assert daemon.terminate() == 143
+
+
 def test_a_stop_that_hangs_is_cut_short():
     program = (
         "import os, signal, time; from screener.service import signals\n"
