@@ -105,6 +105,17 @@ def pretraining_notes(board: Leaderboard) -> list[str]:
     ]
 
 
+def blind_spot_notes(board: Leaderboard) -> list[str]:
+    """A warning if the gap ties a tune with its base only because it cannot see what was tuned."""
+    same = [s.result.checkpoint for s in board.standings if s.rank and s.change_from_base == 0]
+    if not same or not board.metric.startswith("gap_"):
+        return []
+    return [
+        f"The gap reads only the head, so it cannot tell {name_some(same, 3)} from the base. "
+        "Rank those by a loss, such as bits_per_byte_prose."
+    ]
+
+
 def change_from(base: Result, result: Result, metric: Metric) -> float | None:
     """None unless the two values are comparable."""
     pair = list(_readings([base, result], metric))

@@ -7,7 +7,7 @@ from typing import Any
 
 from screener.metrics import catalog
 from screener.metrics.catalog import STDERR
-from screener.ranking.ordering import pretraining_notes
+from screener.ranking.ordering import blind_spot_notes, pretraining_notes
 from screener.ranking.standings import CAVEAT, Agreement, Leaderboard, Standing
 from screener.reports.formats import Format
 from screener.reports.results import csv_columns, flat_row, print_unchecked
@@ -55,7 +55,7 @@ def print_leaderboard(board: Leaderboard, output: Format) -> None:
                 print_note(reason if name in reason else f"{name}: {reason}", output, indent=2)
     _print_agreement(board, output)
     print_unchecked([s.result for s in board.standings if s.rank], output, rules=False)
-    for note in pretraining_notes(board):
+    for note in (*pretraining_notes(board), *blind_spot_notes(board)):
         print_note(note, output, style="warning")
     print_note(CAVEAT, output, style="dim")
 
@@ -76,7 +76,7 @@ def _print_group(standings: Sequence[Standing], metric: str, output: Format) -> 
     ]
     filled = [c for c in optional if c.key != metric and _has_values(c, rows)]
     columns = [Column("place", "#", ""), Column("checkpoint"), value, *filled, Column("verdict")]
-    title = f"{prefix}/ by {metric}" if prefix else f"By {metric}"
+    title = f"In {prefix}, by {metric}" if prefix else f"By {metric}"
     if family := standings[0].group:
         title += f", tokenizer family {family[:8]}"
     print_rows(rows, columns, output, title=title)

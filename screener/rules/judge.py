@@ -104,7 +104,7 @@ def unreadable_finding(reason: str) -> Finding:
         Severity.CRITICAL,
         reason,
         causes="The files are damaged, unfinished, out of reach or of an unsupported kind.",
-        advice="Put right what the message names. It is screened again when it changes.",
+        advice="Put right what the message names. A daemon screens it again when it changes.",
     )
 
 

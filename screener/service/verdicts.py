@@ -68,7 +68,8 @@ def catch_up(
 def log_verdicts(watch: Watch, results: Iterable[Result], *, revised: bool = False) -> None:
     for result in results:
         rules = ", ".join(finding.rule for finding in result.findings)
-        verdict = f"{result.verdict} ({rules})" if rules else result.verdict
+        why = result.measurement.unreadable or rules
+        verdict = f"{result.verdict} ({why})" if why else result.verdict
         fields = {"source": watch.entry.name, "checkpoint": result.checkpoint}
         log.info(
             "%s, judged again: %s" if revised else "%s: %s",

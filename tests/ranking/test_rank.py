@@ -109,6 +109,14 @@ def test_repos_share_a_tokenizer_but_not_their_special_tokens(hub, models):
     assert sum(r.path.endswith("/tokenizer.json") for r in hub.requests if r.kind == "cache") == 1
 
 
+def test_a_tune_that_left_the_head_alone_is_said_to_be_out_of_the_gaps_sight(cli, hub, tmp_path):
+    model = tuned(0)
+    model.model.norm.weight.data *= 1.01
+    hub.publish("lab/body", save(model, tmp_path / "body"))
+    hub.publish("lab/body", {"README.md": "---\nbase_model: lab/tune-0\n---\n"})
+    assert "cannot tell lab/body from the base" in cli("rank", "--org", "lab").out
+
+
 def test_step_branches_are_judged_in_order(hub, models):
     for step, name in ((10, "tune-1"), (200, "tune-2"), (3000, "broken")):
         hub.publish("lab/tune-0", models / name, branch=f"step{step}")
@@ -158,7 +166,9 @@ def test_ctrl_c_stops_at_once_and_loses_nothing_finished(hub):
         while not (finished := stored()) and process.poll() is None:
             time.sleep(0.1)
         process.send_signal(signal.SIGINT)
-        assert "Traceback" not in process.communicate(timeout=15)[1]
+        said = process.communicate(timeout=15)[1]
+        assert "Traceback" not in said
+        assert "Run it again" in said
 
     assert process.returncode == 130
     assert {result.id for result in finished} <= {result.id for result in stored()}

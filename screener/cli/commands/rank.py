@@ -1,3 +1,4 @@
+import sys
 from pathlib import Path
 from typing import Annotated
 
@@ -67,27 +68,33 @@ def rank(
 
         page.check_writable(html)
     narrate()
-    board = api.rank(
-        targets or (),
-        org=org or (),
-        include=include or (),
-        exclude=exclude or (),
-        branches=branches or (),
-        max_size=max_size,
-        by=by,
-        top=top,
-        scores=scores,
-        score_name=score_name,
-        scheduler=scheduler,
-        base=base,
-        domain=domain,
-        depth=depth,
-        db=results_path(db),
-        policy=policy or (),
-        device=device,
-        reference_text=options.domain_files("--reference-text", reference_text),
-        domain_tokens=options.domain_files("--domain-tokens", domain_tokens),
-    )
+    store = results_path(db)
+    try:
+        board = api.rank(
+            targets or (),
+            org=org or (),
+            include=include or (),
+            exclude=exclude or (),
+            branches=branches or (),
+            max_size=max_size,
+            by=by,
+            top=top,
+            scores=scores,
+            score_name=score_name,
+            scheduler=scheduler,
+            base=base,
+            domain=domain,
+            depth=depth,
+            db=store,
+            policy=policy or (),
+            device=device,
+            reference_text=options.domain_files("--reference-text", reference_text),
+            domain_tokens=options.domain_files("--domain-tokens", domain_tokens),
+        )
+    except KeyboardInterrupt:
+        if store:
+            print("Stopped. Run it again to go on from what is stored.", file=sys.stderr)
+        raise
     print_leaderboard(board, output)
     if html:
         page.write_page(html, page.render_leaderboard(board))
