@@ -96,7 +96,7 @@ def _read_table(table: File, listed: dict[KeyPath, _Listed], ends: dict[str, int
         if not isinstance(key, str) or not isinstance(chunks := fields.get("chunks"), list):
             continue  # A pickled object, such as a scheduler.
         count += len(chunks)
-        limits.enforce(table.name, "chunks", count, limits.MAX_TENSORS)
+        limits.enforce(table.name, "chunks", count, limits.MAX_TENSORS, limits.MERGE_RANKS)
         shape = limits.checked_shape(table.name, key, sequence(fields.get("size")))
         new = _Listed(table.name, shape, _dtype(fields.get("properties")))
         tensor = listed.setdefault(_path(key, paths.get(key)), new)

@@ -1,4 +1,4 @@
-"""How much a header may ask for. Each limit is well above any real model (docs/formats.md)."""
+"""How much a header may ask for. docs/formats.md lists the limits."""
 
 import math
 
@@ -13,12 +13,15 @@ MAX_SHARDS = 100_000  # The largest models have a few hundred files, or one for 
 MAX_DIMENSIONS = 16  # Video convolutions have five.
 MAX_ELEMENTS = 1 << 40  # A layer of fused experts has under 2**34.
 
+_NOT_REAL = "No real model needs that many; check that the file is a checkpoint."
+MERGE_RANKS = "If hundreds of ranks saved it, merge it with torch's dcp_to_torch_save."
+"""For the limits that a real checkpoint can pass."""
 
-def enforce(file: str, what: str, found: int, limit: int) -> None:
+
+def enforce(file: str, what: str, found: int, limit: int, advice: str = _NOT_REAL) -> None:
     if found > limit:
         raise CorruptError(
-            f"{file} declares {found:,} {what}, past the limit of {limit:,}. "
-            "No real model needs that many; check that the file is a checkpoint."
+            f"{file} declares {found:,} {what}, past the limit of {limit:,}. {advice}"
         )
 
 

@@ -41,7 +41,9 @@ def unpickle(file: str, stream: io.BytesIO) -> Any:
     try:
         for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
             if count > limits.MAX_PICKLE_STEPS:
-                limits.enforce(file, "pickle steps", count, limits.MAX_PICKLE_STEPS)
+                limits.enforce(
+                    file, "pickle steps", count, limits.MAX_PICKLE_STEPS, limits.MERGE_RANKS
+                )
             _STEPS[opcode.name](machine, argument)
         return machine.stack.pop()
     except (ValueError, LookupError, TypeError, AttributeError) as error:
