@@ -2,7 +2,8 @@
 
 python -m benchmarks.rank [--model REPO] [COUNT...]
 
-Each repo holds the same real model, but claims hashes of its own, so that each is measured.
+Each repo holds the same real model and tokenizer, but has a config and a weights hash of its own,
+so that each is measured.
 """
 
 import argparse
