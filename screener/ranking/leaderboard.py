@@ -24,7 +24,7 @@ from screener.text import did_you_mean, name_some
 log = logging.getLogger(__name__)
 
 DEFAULT_DOMAIN = "math"
-# A sample mostly waits for the network. At other depths two overlap a download with a product.
+# Samples hide each other's round trips. At other depths two overlap a download with a product.
 _AT_ONCE = {Depth.SAMPLE: 6}
 _AT_ONCE_OTHERWISE = 2
 

@@ -33,7 +33,7 @@ _READERS: Mapping[str, Reader] = {
     "vocab.txt": readers.read_vocab_txt,
 }
 _ROLE_KEYS = {Role.END: "eos_token", Role.START: "bos_token", Role.PADDING: "pad_token"}
-_TOKENS_REMEMBERED = 600_000  # Four of Qwen's vocabularies, in about 100 MB.
+_TOKENS_REMEMBERED = 600_000  # Four of Qwen's vocabularies, in about 120 MB.
 
 
 def has_tokenizer(folder: Folder) -> bool:
