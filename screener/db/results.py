@@ -2,8 +2,9 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from datetime import UTC, datetime
+from datetime import datetime
 
+from screener.db.clock import from_stored
 from screener.db.database import Connection
 from screener.db.entry import Entry, position_of
 from screener.db.reading import read, select_ids
@@ -122,7 +123,7 @@ def runs(connection: Connection) -> list[Run]:
     """Every run, by name."""
     found = [Run(*row) for row in connection.execute("FROM runs ORDER BY run, run_key").fetchall()]
     return [
-        replace(run, verdict=Verdict(run.verdict), screened_at=run.screened_at.replace(tzinfo=UTC))
+        replace(run, verdict=Verdict(run.verdict), screened_at=from_stored(run.screened_at))
         for run in found
     ]
 

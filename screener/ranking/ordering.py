@@ -91,6 +91,11 @@ def run_order(result: Result) -> tuple[bool, int, int]:
     return result.step is None, result.measurement.location.stage, result.step or 0
 
 
+def gap_warnings(board: Leaderboard) -> list[str]:
+    """Where ranking by the gap misleads on this board. Every report shows the same ones."""
+    return [*pretraining_notes(board), *_blind_spot_notes(board)]
+
+
 def pretraining_notes(board: Leaderboard) -> list[str]:
     """A warning if the ranked checkpoints include steps of a run that began at random."""
     steps = [standing for standing in board.standings if standing.result.step is not None]
@@ -105,7 +110,7 @@ def pretraining_notes(board: Leaderboard) -> list[str]:
     ]
 
 
-def blind_spot_notes(board: Leaderboard) -> list[str]:
+def _blind_spot_notes(board: Leaderboard) -> list[str]:
     """A warning if the gap ties a tune with its base only because it cannot see what was tuned."""
     same = [s.result.checkpoint for s in board.standings if s.rank and s.change_from_base == 0]
     if not same or not board.metric.startswith("gap_"):

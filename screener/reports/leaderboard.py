@@ -7,7 +7,7 @@ from typing import Any
 
 from screener.metrics import catalog
 from screener.metrics.catalog import STDERR
-from screener.ranking.ordering import blind_spot_notes, pretraining_notes
+from screener.ranking.ordering import gap_warnings
 from screener.ranking.standings import CAVEAT, Agreement, Leaderboard, Standing
 from screener.reports.formats import Format
 from screener.reports.results import csv_columns, flat_row, print_unchecked
@@ -55,7 +55,7 @@ def print_leaderboard(board: Leaderboard, output: Format) -> None:
                 print_note(reason if name in reason else f"{name}: {reason}", output, indent=2)
     _print_agreement(board, output)
     print_unchecked([s.result for s in board.standings if s.rank], output, rules=False)
-    for note in (*pretraining_notes(board), *blind_spot_notes(board)):
+    for note in gap_warnings(board):
         print_note(note, output, style="warning")
     print_note(CAVEAT, output, style="dim")
 

@@ -17,7 +17,7 @@ from screener.db.database import Database
 from screener.db.overview import MAX_CHARTED_RUNS, overview
 from screener.errors import UsageError
 from screener.metrics import catalog
-from screener.ranking.ordering import blind_spot_notes, order, pretraining_notes, run_order
+from screener.ranking.ordering import gap_warnings, order, run_order
 from screener.ranking.standings import CAVEAT, Leaderboard
 from screener.reports import charts
 from screener.reports.leaderboard import expected_sign
@@ -97,11 +97,7 @@ def _render(heading: str, board: Leaderboard, runs: list[list[Result]], omitted:
         histograms=[r for r in results if any(r.measurement.description.cosine_histogram)],
         max_histograms=_MAX_HISTOGRAMS,
         widths=charts.epsilon_against_width(results),
-        notes=[
-            *unchecked_notes(results, rules=False),
-            *pretraining_notes(board),
-            *blind_spot_notes(board),
-        ],
+        notes=[*unchecked_notes(results, rules=False), *gap_warnings(board)],
         omitted=omitted,
         expected_sign=expected_sign,
         caveat=CAVEAT,

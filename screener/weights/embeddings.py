@@ -43,12 +43,7 @@ def measure_embeddings(
 ) -> EmbeddingMetrics:
     embeddings, vocabulary = checkpoint.embeddings, checkpoint.vocabulary
     matrices = {"output": embeddings.output, "input": embeddings.input}
-    distinct = {matrix for matrix in matrices.values() if matrix is not None}
-    # Attention masks, which only older saves hold, must not give a tune other rows than its base.
-    tensors = set(checkpoint.weights.tensors.values())
-    stored = sum(tensor.size for tensor in tensors if len(tensor.shape) < 4)
-    # An exact survey reads every row anyway, so its sample costs nothing.
-    block_rows = rows_per_block(distinct, stored if sampled else math.inf)
+    block_rows = _block_rows(checkpoint, sampled)
 
     surveys: dict[Tensor, Survey] = {}
     for role, matrix in matrices.items():
@@ -80,6 +75,16 @@ def measure_embeddings(
         head.sample if head else None,
         cosine_histogram(normalize(head.sample.rows.copy())) if head else (),
     )
+
+
+def _block_rows(checkpoint: Checkpoint, sampled: bool) -> int:
+    embeddings = checkpoint.embeddings
+    matrices = {matrix for matrix in (embeddings.input, embeddings.output) if matrix is not None}
+    if not sampled:  # Every row is read anyway, so the sample costs nothing.
+        return rows_per_block(matrices, math.inf)
+    # Attention masks, which only older saves hold, must not give a tune other rows than its base.
+    tensors = set(checkpoint.weights.tensors.values())
+    return rows_per_block(matrices, sum(t.size for t in tensors if len(t.shape) < 4))
 
 
 def _has_token(matrix: Tensor, vocabulary: Vocabulary | None) -> NDArray[np.bool_]:

@@ -1,4 +1,4 @@
-import sys
+import logging
 from pathlib import Path
 from typing import Annotated
 
@@ -11,6 +11,8 @@ from screener.metrics.definition import Depth
 from screener.reports.formats import Format
 
 Patterns = list[str] | None
+
+log = logging.getLogger(__name__)
 
 
 def rank(
@@ -93,7 +95,7 @@ def rank(
         )
     except KeyboardInterrupt:
         if store:
-            print("Stopped. Run it again to go on from what is stored.", file=sys.stderr)
+            log.info("Stopped. Run it again to go on from what is stored.")
         raise
     print_leaderboard(board, output)
     if html:
