@@ -15,15 +15,15 @@ from pathlib import Path
 from typing import TYPE_CHECKING
 
 from benchmarks.harness import SCREENER, print_table, public_model, run
-from screener.analysis.examples import Columns, read_examples
-from screener.analysis.opening import open_target
-from screener.geometry.correction import Correction
-from screener.probe.reference import load_reference
+from screener.analyses.hardness.examples import Columns, read_examples
+from screener.analyses.named_model import open_target
+from screener.core.correction import Correction
+from screener.measure.probe.reference import load_reference
 from tests.support.models import train_tokenizer
 
 if TYPE_CHECKING:
-    from screener.probe.model import LanguageModel
-    from screener.probe.passages import Window
+    from screener.measure.probe.model import LanguageModel
+    from screener.measure.probe.passages import Window
 
 # No correction, and the two that cost the most.
 CORRECTIONS = (Correction.NONE, Correction.ALL_BUT_THE_TOP, Correction.RANK)
@@ -34,7 +34,7 @@ Work = Callable[[], object]
 
 def bare_pass(model: "LanguageModel", windows: Sequence["Window"], *, head: bool) -> None:
     """transformers alone, on text that is already tokenized, in batches of like length."""
-    from screener.probe.batches import in_batches, pad
+    from screener.measure.probe.batches import in_batches, pad
 
     module = model.network if head else model.body
 
@@ -47,11 +47,11 @@ def bare_pass(model: "LanguageModel", windows: Sequence["Window"], *, head: bool
 
 def cases(model: "LanguageModel", file: Path) -> Iterator[tuple[Work, dict[str, Work]]]:
     """The passes that are needed, and the analyses that need just those."""
-    from screener.analysis.ablation import ablation_windows
-    from screener.analysis.hardness import rank_examples
-    from screener.analysis.layers import compare_taps, cut_sequences
-    from screener.analysis.passes import first_windows
-    from screener.analysis.rogue import TOP, find_rogues
+    from screener.analyses.hardness.ranking import rank_examples
+    from screener.analyses.layers.keys import compare_taps, cut_sequences
+    from screener.analyses.passes import first_windows
+    from screener.analyses.rogue.ablation import ablation_windows
+    from screener.analyses.rogue.dimensions import TOP, find_rogues
 
     passages = load_reference({})["prose"].passages
     windows = [window for window, _ in first_windows(model, passages) if window]

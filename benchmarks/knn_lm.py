@@ -15,13 +15,13 @@ import torch
 
 from benchmarks.corpora import prose_documents
 from benchmarks.harness import print_table, public_model
-from screener.analysis.layers import compare_taps
-from screener.analysis.opening import open_target
-from screener.analysis.passes import first_windows, read_states
-from screener.analysis.taps import Tap, block_taps
-from screener.geometry.dispersion import ratio_of_sums
-from screener.probe.model import LanguageModel
-from screener.probe.passages import Window
+from screener.analyses.layers.keys import compare_taps
+from screener.analyses.named_model import open_target
+from screener.analyses.passes import first_windows, read_states
+from screener.analyses.taps import Tap, block_taps
+from screener.measure.geometry.dispersion import ratio_of_sums
+from screener.measure.probe.model import LanguageModel
+from screener.measure.probe.passages import Window
 
 MODEL = "distilbert/distilgpt2"
 # Consecutive paragraphs take these roles in turn, so that all three parts share their subjects.

@@ -16,14 +16,14 @@ from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel
 from benchmarks.harness import median_seconds, print_table, public_model
 from screener.checkpoints.checkpoint import Checkpoint
 from screener.checkpoints.opening import open_checkpoint
-from screener.metrics.readings import Readings
-from screener.probe.loading import open_model
-from screener.probe.measuring import measure
-from screener.probe.model import LanguageModel
-from screener.probe.prober import Prober
-from screener.probe.reference import load_reference
-from screener.resources import Resources
-from screener.sources.directories import local_folder
+from screener.core.resources import Resources
+from screener.measure.probe.loading import open_model
+from screener.measure.probe.measuring import measure
+from screener.measure.probe.model import LanguageModel
+from screener.measure.probe.prober import Prober
+from screener.measure.probe.reference import load_reference
+from screener.measure.readings import Readings
+from screener.sources.local.directories import local_folder
 
 MODELS = ("distilbert/distilgpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M")
 REFERENCE = load_reference({})

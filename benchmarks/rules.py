@@ -11,17 +11,19 @@ from statistics import median
 import numpy as np
 
 from benchmarks.harness import print_table
-from screener import judging
+from screener.core.depth import Depth
+from screener.core.location import Location
+from screener.core.verdicts import Verdict
 from screener.db.database import Database
-from screener.db.entry import Entry, position_of
 from screener.db.writing import write
-from screener.location import Location
-from screener.metrics import catalog, integrity
-from screener.metrics.definition import Depth
-from screener.metrics.readings import Readings
-from screener.results import Description, Measurement, Result, Signature, Verdict
-from screener.rules.policy import load_policy
-from screener.weights.sketches import LENGTH
+from screener.judge.entry import Entry, position_of
+from screener.judge.judgement import Result
+from screener.judge.rules.policy import load_policy
+from screener.measure.measurement import Description, Measurement, Signature
+from screener.measure.metrics import catalog, integrity
+from screener.measure.readings import Readings
+from screener.measure.tensors.sketches import LENGTH
+from screener.screen import judging
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
 METRICS = [metric.name for metric in catalog.expand()]

@@ -11,11 +11,11 @@ import numpy as np
 import screener
 from benchmarks.harness import print_table, public_model
 from screener.checkpoints.opening import open_checkpoint
-from screener.metrics.readings import Readings
-from screener.sources.opening import open_folder
+from screener.measure.embeddings.domains import BUILT_IN_DOMAINS
+from screener.measure.embeddings.metrics import measure_embeddings
+from screener.measure.readings import Readings
+from screener.sources.folders import open_folder
 from screener.sources.targets import resolve
-from screener.weights.domains import BUILT_IN_DOMAINS
-from screener.weights.embeddings import measure_embeddings
 
 MODELS = (
     "distilbert/distilgpt2",

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from screener.api import history, rank, screen
-    from screener.errors import ScreenerError
-    from screener.ranking.standings import Agreement, Leaderboard, Standing
-    from screener.results import Finding, Result, Severity, Verdict
+    from screener.core.errors import ScreenerError
+    from screener.core.verdicts import Severity, Verdict
+    from screener.judge.judgement import Finding, Result
+    from screener.rank.standings import Agreement, Leaderboard, Standing
 
 __all__ = [
     "Agreement",
@@ -26,7 +27,7 @@ __all__ = [
     "screen",
 ]
 
-_MODULES = ("errors", "results", "ranking.standings", "api")
+_MODULES = ("core.errors", "core.verdicts", "judge.judgement", "rank.standings", "api")
 
 
 def __getattr__(name: str) -> Any:

@@ -16,7 +16,7 @@ import yaml
 from safetensors.numpy import save_file
 
 from screener.cli.app import build_app
-from screener.config import load_config
+from screener.daemon.config import load_config
 from tests.support.slack import FakeSlack
 
 ROOT = Path(__file__).parents[1]

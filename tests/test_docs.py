@@ -8,9 +8,9 @@ from typer.main import get_command
 
 import screener
 from screener.cli.app import build_app
-from screener.config import Config
-from screener.metrics import catalog
-from screener.rules.policy import load_policy
+from screener.daemon.config import Config
+from screener.judge.rules.policy import load_policy
+from screener.measure.metrics import catalog
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]

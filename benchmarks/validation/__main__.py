@@ -11,11 +11,11 @@ from benchmarks.validation.measuring import Measurements
 from benchmarks.validation.plan import LINEAGES
 from benchmarks.validation.verdicts import Study
 from benchmarks.validation.workspace import Workspace
-from screener.errors import ScreenerError
-from screener.metrics.definition import Depth
-from screener.pipeline import Measurer
-from screener.resources import Resources
-from screener.rules.policy import Policy, load_policy
+from screener.core.depth import Depth
+from screener.core.errors import ScreenerError
+from screener.core.resources import Resources
+from screener.judge.rules.policy import Policy, load_policy
+from screener.measure.measurer import Measurer
 
 _SIGNALS = Path(__file__).with_name("signals.yaml")
 

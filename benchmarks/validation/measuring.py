@@ -6,11 +6,11 @@ from functools import cache
 from benchmarks.harness import public_model
 from benchmarks.validation.plan import Lineage, Run
 from benchmarks.validation.workspace import Workspace
-from screener.location import Location
-from screener.metrics.definition import Depth
-from screener.pipeline import Measurer, current_fingerprint
-from screener.recipe import Recipe
-from screener.results import Measurement
+from screener.core.depth import Depth
+from screener.core.location import Location
+from screener.measure.measurement import Measurement
+from screener.measure.measurer import Measurer, current_fingerprint
+from screener.measure.recipe import Recipe
 from screener.sources.targets import resolve
 
 

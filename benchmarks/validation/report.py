@@ -10,9 +10,10 @@ from benchmarks.validation.plan import PUBLIC_DECODERS, PUBLIC_MODELS, Fault, Li
 from benchmarks.validation.scoring import Count, Outcome, false_alarms, harm_limits, hits, precision
 from benchmarks.validation.truth import Label
 from benchmarks.validation.verdicts import Study, judge_run
-from screener.metrics.definition import Depth
-from screener.results import Measurement, Result
-from screener.rules.policy import Policy
+from screener.core.depth import Depth
+from screener.judge.judgement import Result
+from screener.judge.rules.policy import Policy
+from screener.measure.measurement import Measurement
 
 ByDepth = Mapping[Depth, list[Outcome]]
 

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 from benchmarks.validation.plan import Lineage, Run
 from benchmarks.validation.truth import Label, Truth
-from screener.results import Severity
+from screener.core.verdicts import Severity
 
 
 @dataclass(frozen=True)

@@ -9,12 +9,14 @@ from benchmarks.validation.plan import Lineage, Run
 from benchmarks.validation.scoring import Outcome, Screened
 from benchmarks.validation.truth import label_run
 from benchmarks.validation.workspace import Workspace
-from screener.db.entry import Entry
-from screener.metrics.definition import Depth
-from screener.results import Measurement, Result, Verdict
-from screener.rules.baselines import Baselines
-from screener.rules.judge import Judge, followed_metrics
-from screener.rules.policy import Policy
+from screener.core.depth import Depth
+from screener.core.verdicts import Verdict
+from screener.judge.baselines import Baselines
+from screener.judge.entry import Entry
+from screener.judge.judge import Judge, followed_metrics
+from screener.judge.judgement import Result
+from screener.judge.rules.policy import Policy
+from screener.measure.measurement import Measurement
 
 
 @dataclass(frozen=True)

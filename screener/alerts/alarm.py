@@ -7,10 +7,11 @@ from datetime import datetime, timedelta
 from screener.alerts import sending
 from screener.alerts.failures import DeliveryError
 from screener.alerts.routing import Destinations
-from screener.db.clock import utc_now
+from screener.core.clock import utc_now
+from screener.core.verdicts import Severity
 from screener.db.incidents import Report
 from screener.db.outbox import Delivery, Event, Snapshot
-from screener.results import Finding, Severity
+from screener.judge.judgement import Finding
 
 log = logging.getLogger(__name__)
 

@@ -4,8 +4,8 @@ from datetime import timedelta
 
 from screener.alerts.episodes import worst
 from screener.alerts.trends import trends_of
+from screener.core.clock import utc_now
 from screener.db import incidents, outbox, silences
-from screener.db.clock import utc_now
 from screener.db.database import Connection
 from screener.db.incidents import Incident
 from screener.db.outbox import Event, EventType, Snapshot

@@ -10,8 +10,9 @@ from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import TypeVar
 
-from screener.alerts import announcements, chart, sending, slack
+from screener.alerts import announcements, chart, sending
 from screener.alerts.failures import DeliveryError
+from screener.alerts.receivers import slack
 from screener.alerts.routing import Destinations
 from screener.db import outbox
 from screener.db.database import Database

@@ -3,9 +3,9 @@
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
+from screener.core.depth import Depth
+from screener.core.verdicts import Severity
 from screener.db.timeline import Point
-from screener.metrics.definition import Depth
-from screener.results import Severity
 
 _SEVERITIES, _DEPTHS = list(Severity), list(Depth)
 # A value that sits on its threshold passes this many times in a row by chance once in 32.

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from urllib.error import URLError
 
-from screener.errors import TransientError
+from screener.core.errors import TransientError
 
 TIMEOUT_SECONDS = 10
 _LONGEST_RETRY_AFTER = 3600.0

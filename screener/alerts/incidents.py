@@ -11,13 +11,14 @@ from dataclasses import replace
 from screener.alerts import announcements
 from screener.alerts.episodes import Episode, broken_rules, clears, find_episodes, worst
 from screener.alerts.routing import Route
+from screener.core.clock import utc_now
+from screener.core.text import redact
+from screener.core.verdicts import Severity
 from screener.db import incidents, outbox, timeline
-from screener.db.clock import utc_now
 from screener.db.database import Connection
 from screener.db.incidents import Extent, Incident, Report, Told
 from screener.db.timeline import Point
-from screener.results import Finding, Severity
-from screener.text import redact
+from screener.judge.judgement import Finding
 
 
 def set_route(connection: Connection, route: Route) -> None:

@@ -3,7 +3,7 @@
 from datetime import datetime
 from typing import Any
 
-from screener.alerts.webhook import incident_json
+from screener.alerts.receivers.webhook import incident_json
 from screener.db import incidents, outbox, silences
 from screener.db.database import Connection
 from screener.db.incidents import Incident

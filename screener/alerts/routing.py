@@ -6,8 +6,8 @@ from collections.abc import Iterable
 from dataclasses import dataclass, field
 from urllib.parse import urlsplit
 
-from screener.errors import UsageError
-from screener.results import Severity
+from screener.core.errors import UsageError
+from screener.core.verdicts import Severity
 
 _SLACK_API = "https://slack.com/api/"
 

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterable
 
-from screener.alerts import slack, webhook
 from screener.alerts.failures import DeliveryError, unreachable
+from screener.alerts.receivers import slack, webhook
 from screener.alerts.routing import Destinations
 from screener.alerts.wording import compose
 from screener.db.outbox import Delivery, Event, Receipt

@@ -6,7 +6,7 @@ from screener.db import timeline
 from screener.db.database import Connection
 from screener.db.incidents import Incident
 from screener.db.outbox import Trend
-from screener.results import Comparison
+from screener.judge.judgement import Comparison
 
 # What stays legible in a picture as wide as a Slack thread.
 _MOST_PANELS = 3

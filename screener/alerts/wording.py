@@ -3,10 +3,11 @@
 from collections.abc import Iterator
 from dataclasses import dataclass
 
+from screener.core.text import name_some, printable, redact
+from screener.core.verdicts import Severity
 from screener.db.incidents import Report
 from screener.db.outbox import Event, Snapshot
-from screener.results import Comparison, Finding, Severity
-from screener.text import name_some, printable, redact
+from screener.judge.judgement import Comparison, Finding
 
 # More than this is not read on a phone, and would near Slack's limit on a message's size.
 _MOST_FINDINGS = 4

@@ -3,7 +3,7 @@
 import json
 from typing import Any
 
-from screener.errors import CorruptError
+from screener.core.errors import CorruptError
 from screener.sources.files import File, Folder
 
 MAX_DOCUMENT_BYTES = 128_000_000  # Gemma 3's tokenizer.json, among the largest, has 33 MB.

@@ -13,10 +13,10 @@ from screener.checkpoints.formats.safetensors import read_safetensors
 from screener.checkpoints.formats.shards import INDEX, whole_name
 from screener.checkpoints.formats.torch_save import read_torch_save
 from screener.checkpoints.formats.unsupported import refuse_unsupported
-from screener.errors import NotFoundError, UnreadableError
+from screener.core.errors import NotFoundError, UnreadableError
+from screener.core.text import did_you_mean, name_some
 from screener.sources.conventions import checkpoints_in, is_part
 from screener.sources.files import Folder
-from screener.text import did_you_mean, name_some
 
 Base = Callable[[], Folder | None]
 

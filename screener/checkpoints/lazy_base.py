@@ -4,10 +4,10 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 
 from screener.checkpoints.provenance import declared_base
-from screener.errors import GoneError, UnreadableError, UsageError
-from screener.location import Location
+from screener.core.errors import GoneError, UnreadableError, UsageError
+from screener.core.location import Location
 from screener.sources.files import Folder
-from screener.sources.opening import open_folder
+from screener.sources.folders import open_folder
 from screener.sources.targets import resolve
 
 

@@ -7,8 +7,8 @@ from screener.checkpoints import config as configs
 from screener.checkpoints.checkpoint import Embeddings, WeightSet
 from screener.checkpoints.config import Config
 from screener.checkpoints.tensor import Tensor
-from screener.errors import NotFoundError, UnsupportedError
-from screener.text import did_you_mean, name_some
+from screener.core.errors import NotFoundError, UnsupportedError
+from screener.core.text import did_you_mean, name_some
 
 # What torch.compile, FSDP, activation checkpointing, Lightning, DDP and PEFT put into names.
 _WRAPPER = re.compile(

@@ -9,7 +9,7 @@ from screener.checkpoints.layouts import open_weights
 from screener.checkpoints.matrices import find_embeddings
 from screener.checkpoints.provenance import declared_base, read_progress
 from screener.checkpoints.tokenizers.loading import has_tokenizer, load_vocabulary
-from screener.errors import UnreadableError
+from screener.core.errors import UnreadableError
 from screener.sources.files import Folder
 
 _CONFIG = "config.json"

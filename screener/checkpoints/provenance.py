@@ -8,7 +8,7 @@ from pathlib import Path, PurePosixPath
 from typing import Any
 
 from screener.checkpoints.documents import read_object, read_text
-from screener.errors import UnreadableError
+from screener.core.errors import UnreadableError
 from screener.sources.files import Folder
 from screener.sources.steps import is_save
 from screener.sources.targets import hub_only

@@ -5,8 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-from screener.errors import UsageError
-from screener.geometry.correction import Correction
+from screener.core.correction import Correction
+from screener.core.errors import UsageError
 
 _PLOT_SUFFIXES = (".png", ".svg", ".pdf")
 

@@ -14,7 +14,7 @@ import typer
 
 from screener.cli import commands
 from screener.cli.options import ExitCode
-from screener.errors import ScreenerError, UsageError
+from screener.core.errors import ScreenerError, UsageError
 
 _SECONDS_TO_TIDY_UP = 2
 

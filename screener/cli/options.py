@@ -7,8 +7,8 @@ from typing import Annotated
 
 from typer import Option
 
-from screener.errors import UsageError
-from screener.metrics.definition import Depth
+from screener.core.depth import Depth
+from screener.core.errors import UsageError
 from screener.reports.formats import Format
 
 

@@ -6,7 +6,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
-from screener.text import did_you_mean, printable, redact
+from screener.core.text import did_you_mean, printable, redact
 
 _CONFIG = Path("screener.yaml")
 _DATABASE = Path("screener.duckdb")
@@ -25,7 +25,7 @@ def database_path(given: Path | None) -> Path | None:
 
 def _configured_database() -> Path:
     """Validating the whole config would take a quarter of the time that ``status`` does."""
-    from screener.userfiles.documents import read_yaml
+    from screener.core.userfiles.documents import read_yaml
 
     settings = read_yaml(_CONFIG)
     if isinstance(settings, dict):
@@ -34,7 +34,7 @@ def _configured_database() -> Path:
             return Path(named)
         if not did_you_mean("database", (str(key).lower() for key in settings)):
             return _DATABASE
-    from screener.config import load_config  # It words the mistake.
+    from screener.daemon.config import load_config  # It words the mistake.
 
     return load_config(_CONFIG).database
 
@@ -49,7 +49,7 @@ def results_path(given: Path | None) -> Path | None:
 
 
 def _why_not_here() -> str | None:
-    from screener.sources.directories import is_training_output
+    from screener.sources.local.directories import is_training_output
 
     if not os.access(".", os.W_OK) or (_DATABASE.exists() and not os.access(_DATABASE, os.W_OK)):
         return f"./{_DATABASE} cannot be written"

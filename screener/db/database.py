@@ -10,15 +10,18 @@ import threading
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
 
 import duckdb
 from filelock import FileLock, Timeout
 
+from screener.core.clock import Clock
+from screener.core.errors import StoreError, UsageError
+from screener.core.text import literal
 from screener.db import migrations
-from screener.errors import StoreError, UsageError
 
-Connection = duckdb.DuckDBPyConnection
+Engine = duckdb.DuckDBPyConnection
 
 # Files of this format open in DuckDB 1.4 and later, which users' notebooks may still run.
 _STORAGE_VERSION = "v1.4.0"
@@ -39,15 +42,27 @@ _STORAGE_FAILURES = (
 )
 
 
+class Connection:
+    """One transaction's way into the store."""
+
+    def __init__(self, engine: Engine, now: datetime) -> None:
+        self.execute = engine.execute
+        self.now = now
+        """When it began. All that it writes bears this time."""
+
+
 class Database:
     """The store. With no path it lives in memory. Threads may share one."""
 
-    def __init__(self, path: Path | None, *, patience: float = 30.0) -> None:
+    def __init__(
+        self, path: Path | None, *, patience: float = 30.0, clock: Clock = Clock()
+    ) -> None:
+        self.clock = clock
         self.path = path and path.resolve()
         self.patience = patience
         """Seconds to wait for another program to let go of the file."""
         self._threads = threading.RLock()
-        self._engine: Connection | None = None
+        self._engine: Engine | None = None
         self._migrated = False
 
     @contextmanager
@@ -58,7 +73,7 @@ class Database:
                 migrations.apply(connection)
                 self._migrated = True
             with migrations.atomically(connection):
-                yield connection
+                yield Connection(connection, self.clock.now())
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:
@@ -69,10 +84,10 @@ class Database:
             )
         with self._attached(read_only=True) as connection:
             if self._migrated or not migrations.pending(connection):
-                yield connection
+                yield Connection(connection, self.clock.now())
                 return
-        with self.transaction() as connection:
-            yield connection
+        with self.transaction() as upgraded:
+            yield upgraded
 
     def close(self) -> None:
         with self._threads:
@@ -81,7 +96,7 @@ class Database:
                 engine.close()
 
     @contextmanager
-    def _attached(self, *, read_only: bool) -> Iterator[Connection]:
+    def _attached(self, *, read_only: bool) -> Iterator[Engine]:
         with self._threads:
             # Starting an engine costs five times as much as attaching a file to a running one.
             self._engine = engine = self._engine or duckdb.connect(config=_ENGINE_SETTINGS)
@@ -120,7 +135,7 @@ class Database:
                     raise
             yield
 
-    def _attach(self, engine: Connection, path: Path, read_only: bool) -> None:
+    def _attach(self, engine: Engine, path: Path, read_only: bool) -> None:
         if not read_only and _is_blank(path):
             _create(engine, path)
             self._migrated = False
@@ -146,7 +161,7 @@ class Database:
                     ) from error
                 time.sleep(0.1)
 
-    def _detach(self, engine: Connection) -> None:
+    def _detach(self, engine: Engine) -> None:
         try:
             engine.execute("USE memory; DETACH store")
         except duckdb.Error:
@@ -190,15 +205,10 @@ def _is_blank(path: Path) -> bool:
     return not path.exists() or path.stat().st_size == 0
 
 
-def _create(engine: Connection, path: Path) -> None:
+def _create(engine: Engine, path: Path) -> None:
     """Make the file under another name, so that a kill cannot leave half a header in its place."""
     draft = path.with_name(f"{path.name}.new")
     draft.unlink(missing_ok=True)
     options = f"TYPE duckdb, STORAGE_VERSION '{_STORAGE_VERSION}'"
     engine.execute(f"ATTACH {literal(str(draft))} AS draft ({options}); DETACH draft")
     draft.replace(path)
-
-
-def literal(text: str) -> str:
-    """Text as SQL, for the few statements that take no parameters."""
-    return "'" + text.replace("'", "''") + "'"

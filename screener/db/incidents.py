@@ -6,10 +6,12 @@ from typing import Literal
 
 from pydantic import TypeAdapter
 
-from screener.db.clock import from_stored, to_stored, utc_now
+from screener.core.clock import utc_now
+from screener.core.depth import Depth
+from screener.core.verdicts import Severity
 from screener.db.database import Connection
-from screener.metrics.definition import Depth
-from screener.results import Finding, Severity
+from screener.db.times import from_stored, to_stored
+from screener.judge.judgement import Finding
 
 Kind = Literal["run", "operational"]
 

@@ -1,15 +1,16 @@
 """Picks from a run's history the few rows that bear on a verdict."""
 
 import json
-from collections.abc import Collection, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import datetime
-from typing import NamedTuple
 
-from screener.db.clock import from_stored, to_stored
 from screener.db.database import Connection
-from screener.db.entry import Entry
 from screener.db.reading import read, select_ids
+from screener.db.times import from_stored, to_stored
+from screener.judge.copies import Echoes
+from screener.judge.entry import Entry
+from screener.judge.rollbacks import Save
 
 _RUN = "(FROM results WHERE run_key = $1 AND NOT superseded)"
 # Entry.is_on_line, in SQL.
@@ -76,19 +77,6 @@ SELECT digest::VARCHAR, arg_min(id, rank), arg_max(id, rank)
 FROM held JOIN ranked USING (id) SEMI JOIN repeated USING (digest)
 GROUP BY digest HAVING max(rank) - min(rank) + 1 > count(DISTINCT rank)
 """
-
-Echoes = Mapping[str, Sequence[Entry]]
-"""A hash that a run holds at several steps → the first and last checkpoints that hold it."""
-
-
-class Save(NamedTuple):
-    stage: int
-    step: int
-    saved_at: datetime
-    """As stored."""
-    parameters: int
-    abandoned_at: datetime | None
-    """As last worked out."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from importlib.resources import files
 
 import duckdb
 
-from screener.errors import StoreError
+from screener.core.errors import StoreError
 
 
 @contextmanager

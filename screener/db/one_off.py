@@ -10,5 +10,4 @@ def is_watched(connection: Connection, run_key: str) -> bool:
 
 
 def discard_changes(connection: Connection) -> None:
-    connection.rollback()
-    connection.begin()
+    connection.execute("ROLLBACK; BEGIN")

@@ -8,10 +8,11 @@ from uuid import uuid4
 
 from pydantic import TypeAdapter
 
-from screener.db.clock import to_stored, utc_now
+from screener.core.clock import utc_now
+from screener.core.verdicts import Severity
 from screener.db.database import Connection
 from screener.db.incidents import Incident, Kind, Report
-from screener.results import Severity
+from screener.db.times import to_stored
 
 EventType = Literal["opened", "escalated", "reopened", "resolved", "withdrawn", "digest", "test"]
 

@@ -4,11 +4,12 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from os.path import abspath, realpath
 
+from screener.core.errors import UsageError
+from screener.core.text import did_you_mean
+from screener.core.verdicts import Verdict
 from screener.db import results
 from screener.db.database import Connection
-from screener.errors import UsageError
-from screener.results import Result, Verdict
-from screener.text import did_you_mean
+from screener.judge.judgement import Result
 
 # A page of this size opens at once in a browser, and holds the database for well under a second.
 MAX_RUNS = 1000

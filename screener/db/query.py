@@ -10,8 +10,8 @@ from typing import Any
 
 import duckdb
 
+from screener.core.errors import UsageError
 from screener.db.database import Database
-from screener.errors import UsageError
 
 MAX_ROWS = 100_000
 _GRACE_SECONDS = 2

@@ -6,9 +6,10 @@ from dataclasses import asdict, dataclass
 from datetime import datetime
 from enum import StrEnum
 
-from screener.db.clock import from_stored, to_stored, utc_now
+from screener.core.clock import utc_now
+from screener.core.location import Location
 from screener.db.database import Connection
-from screener.location import Location
+from screener.db.times import from_stored, to_stored
 from screener.sources.discovery import Sighting
 
 

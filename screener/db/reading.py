@@ -6,23 +6,16 @@ from collections.abc import Collection, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
-from screener.db.clock import from_stored
+from screener.core.depth import Depth
+from screener.core.location import Location
+from screener.core.verdicts import Severity, Verdict
 from screener.db.database import Connection
-from screener.db.entry import Entry
+from screener.db.times import from_stored
 from screener.db.writing import among
-from screener.location import Location
-from screener.metrics.definition import Depth
-from screener.metrics.readings import Basis, Reading, Readings
-from screener.results import (
-    Comparison,
-    Description,
-    Finding,
-    Measurement,
-    Result,
-    Severity,
-    Signature,
-    Verdict,
-)
+from screener.judge.entry import Entry
+from screener.judge.judgement import Comparison, Finding, Result
+from screener.measure.measurement import Description, Measurement, Signature
+from screener.measure.readings import Basis, Reading, Readings
 
 _PAGE = 500
 _Rows = list[list[Any]]

@@ -4,12 +4,14 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from datetime import datetime
 
-from screener.db.clock import from_stored
+from screener.core.verdicts import Verdict
 from screener.db.database import Connection
-from screener.db.entry import Entry, position_of
 from screener.db.reading import read, select_ids
+from screener.db.times import from_stored
 from screener.db.writing import write
-from screener.results import Measurement, Result, Verdict
+from screener.judge.entry import Entry, position_of
+from screener.judge.judgement import Result
+from screener.measure.measurement import Measurement
 
 
 @dataclass(frozen=True)

@@ -2,8 +2,8 @@
 
 from datetime import datetime
 
-from screener.db.clock import to_stored
 from screener.db.database import Connection
+from screener.db.times import to_stored
 
 _KEPT_POSITIONS = 9  # As many as a rule's `recent` looks back over.
 

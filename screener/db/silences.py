@@ -4,9 +4,10 @@ from dataclasses import dataclass
 from datetime import datetime
 from fnmatch import fnmatchcase
 
-from screener.db.clock import from_stored, to_stored, utc_now
+from screener.core.clock import utc_now
 from screener.db.database import Connection
 from screener.db.incidents import Incident
+from screener.db.times import from_stored, to_stored
 
 
 @dataclass(frozen=True)

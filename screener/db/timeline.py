@@ -8,9 +8,10 @@ from datetime import datetime
 
 from pydantic import TypeAdapter
 
+from screener.core.depth import Depth
+from screener.core.verdicts import Severity
 from screener.db.database import Connection
-from screener.metrics.definition import Depth
-from screener.results import Comparison, Finding, Severity
+from screener.judge.judgement import Comparison, Finding
 
 _COMPARISONS = TypeAdapter(tuple[Comparison, ...])
 

@@ -6,9 +6,10 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
+from screener.core.clock import utc_now
 from screener.db import queue
-from screener.db.clock import from_stored, to_stored, utc_now
 from screener.db.database import Connection
+from screener.db.times import from_stored, to_stored
 
 
 @dataclass(frozen=True)

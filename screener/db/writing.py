@@ -7,9 +7,9 @@ from dataclasses import replace
 from itertools import chain
 from typing import Any
 
-from screener.db.clock import to_stored
 from screener.db.database import Connection
-from screener.db.entry import Entry
+from screener.db.times import to_stored
+from screener.judge.entry import Entry
 
 _Row = dict[str, Any]
 _DETAIL_TABLES = ("readings", "findings", "tensor_digests", "sketches")

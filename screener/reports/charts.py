@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from screener.geometry.capacity import HIGH_EPSILON, LOW_EPSILON
-from screener.metrics import catalog
+from screener.core.verdicts import Verdict
+from screener.judge.judgement import Result
+from screener.measure.geometry.capacity import HIGH_EPSILON, LOW_EPSILON
+from screener.measure.metrics import catalog
 from screener.reports.axes import Axis, doubling_axis, linear_axis
 from screener.reports.published import published_models
-from screener.results import Result, Verdict
 
 _TREND_METRICS = ("hidden_dispersion", "output_epsilon", "body_norm")
 _LEAST_TREND_SPAN = 0.05

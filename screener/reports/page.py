@@ -13,17 +13,18 @@ from tempfile import TemporaryFile
 
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from screener.core.errors import UsageError
+from screener.core.text import printable
+from screener.core.verdicts import Verdict
 from screener.db.database import Database
 from screener.db.overview import MAX_CHARTED_RUNS, overview
-from screener.errors import UsageError
-from screener.metrics import catalog
-from screener.ranking.ordering import gap_warnings, order, run_order
-from screener.ranking.standings import CAVEAT, Leaderboard
+from screener.judge.judgement import Result
+from screener.measure.metrics import catalog
+from screener.rank.ordering import gap_warnings, order, run_order
+from screener.rank.standings import CAVEAT, Leaderboard
 from screener.reports import charts
 from screener.reports.leaderboard import expected_sign
 from screener.reports.results import unchecked_notes
-from screener.results import Result, Verdict
-from screener.text import printable
 
 _MAX_HISTOGRAMS = 24
 _WORST_FIRST = (Verdict.CRITICAL, Verdict.UNREADABLE, Verdict.WARNING, Verdict.OK)

@@ -4,12 +4,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
-from screener.metrics import catalog
-from screener.metrics.definition import Depth
+from screener.core.depth import Depth
+from screener.core.text import name_some
+from screener.core.verdicts import Severity, Verdict
+from screener.judge.judgement import Result
+from screener.measure.metrics import catalog
 from screener.reports.formats import Format
 from screener.reports.tables import Column, print_json, print_note, print_rows
-from screener.results import Result, Severity, Verdict
-from screener.text import name_some
 
 _CSV_KEYS = ("checkpoint", "revision", "run", "step", "depth", "verdict", "rules", "screened_at")
 _CLASS_KEYS = ("input_epsilon_class", "output_epsilon_class")

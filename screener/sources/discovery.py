@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from fnmatch import fnmatchcase
 
-from screener.errors import ScreenerError
-from screener.location import Location
+from screener.core.errors import ScreenerError
+from screener.core.location import Location
 from screener.sources.files import Folder
 
 # Trainer sorts its keys, so the step comes before the log, which runs to megabytes.

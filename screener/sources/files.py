@@ -7,7 +7,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import IO
 
-from screener.errors import CorruptError
+from screener.core.errors import CorruptError
 
 Span = tuple[int, int]
 """A half-open range: start and stop."""

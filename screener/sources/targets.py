@@ -5,12 +5,12 @@ import re
 import stat
 from pathlib import Path
 
-from screener.errors import NotFoundError, SourceUnavailableError, UnsupportedError, UsageError
-from screener.location import Location
+from screener.core.errors import NotFoundError, SourceUnavailableError, UnsupportedError, UsageError
+from screener.core.location import Location
+from screener.core.text import did_you_mean, name_some
 from screener.sources.conventions import checkpoints_in
-from screener.sources.directories import discover, local_folder, locate
-from screener.sources.local import explain
-from screener.text import did_you_mean, name_some
+from screener.sources.local.directories import discover, local_folder, locate
+from screener.sources.local.disk import explain
 
 NO_BASE = "none"
 """Given as a base, it turns the comparison off. Write ``./none`` for a folder of that name."""
@@ -110,7 +110,7 @@ def _elsewhere(target: str, path: Path) -> list[Location]:
 
 
 def _on_hub(parts: re.Match[str]) -> list[Location]:
-    from screener.sources.orgs import checkpoints_named  # Slow to import.
+    from screener.sources.hub.orgs import checkpoints_named  # Slow to import.
 
     return checkpoints_named(parts["repo"], parts["ref"], (parts["inside"] or "").strip("/"))
 

@@ -16,11 +16,12 @@ from transformers import (
 )
 
 from screener.api import Options
-from screener.errors import ScreenerError
-from screener.metrics import integrity
-from screener.results import Result, Severity, Verdict
-from screener.screening import Screener
-from screener.session import open_screener
+from screener.core.errors import ScreenerError
+from screener.core.verdicts import Severity, Verdict
+from screener.judge.judgement import Result
+from screener.measure.metrics import integrity
+from screener.screen.screening import Screener
+from screener.screen.session import open_screener
 
 log = logging.getLogger(__name__)
 

@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from screener.errors import UsageError
+from screener.core.errors import UsageError
 
 DOMAIN_COLUMN = "domain"
 

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from screener.errors import UsageError
+from screener.core.errors import UsageError
 
 
 def push_away_loss(

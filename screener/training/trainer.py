@@ -5,7 +5,7 @@ from typing import Any
 
 from transformers import Trainer
 
-from screener.errors import UsageError
+from screener.core.errors import UsageError
 from screener.training.domains import DOMAIN_COLUMN, DomainCollator
 from screener.training.push_away import push_away_loss
 

@@ -11,17 +11,18 @@ from filelock import FileLock
 from hypothesis import given
 from hypothesis import strategies as st
 
-from screener.alerts import delivery, slack_layout
-from screener.alerts import slack as slack_module
+from screener.alerts import delivery
 from screener.alerts.delivery import Courier
 from screener.alerts.incidents import set_route
+from screener.alerts.receivers import slack as slack_module
+from screener.alerts.receivers import slack_layout
 from screener.alerts.routing import Destinations, Route
 from screener.alerts.wording import compose
+from screener.core.errors import StoreError, UsageError
+from screener.core.verdicts import Severity
 from screener.db import outbox
 from screener.db.incidents import Report
 from screener.db.outbox import Event, Snapshot
-from screener.errors import StoreError, UsageError
-from screener.results import Severity
 from tests.support.slack import JSON_HOOK, SLACK_HOOK, TOKEN, Fault, payload_error, text_objects
 from tests.support.verdicts import COLLAPSED, LOSS_ROSE, NONFINITE
 

@@ -6,16 +6,16 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from screener import judging
 from screener.alerts import announcements
 from screener.alerts.incidents import set_condition, update_run
 from screener.alerts.routing import Route
 from screener.alerts.wording import compose
+from screener.core.clock import utc_now
+from screener.core.depth import Depth
+from screener.core.verdicts import Severity
 from screener.db import incidents, silences
-from screener.db.clock import utc_now
-from screener.metrics.definition import Depth
-from screener.results import Severity
-from screener.rules.policy import load_policy
+from screener.judge.rules.policy import load_policy
+from screener.screen import judging
 from tests.support.measurements import measured
 from tests.support.verdicts import COLLAPSED, LOSS_ROSE, NONFINITE
 

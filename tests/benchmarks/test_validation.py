@@ -16,7 +16,7 @@ from benchmarks.validation.scoring import (
     precision,
 )
 from benchmarks.validation.truth import Label, label_run
-from screener.results import Severity
+from screener.core.verdicts import Severity
 
 PROSE = Run("prose", (1, 2), 1e-3, 8)
 MATH = replace(PROSE, name="math", domain="math", saves=(2,))

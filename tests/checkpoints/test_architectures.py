@@ -7,10 +7,10 @@ import pytest
 import transformers
 
 from screener.checkpoints.opening import open_checkpoint
-from screener.metrics.readings import Readings
-from screener.sources.directories import local_folder
-from screener.weights.embeddings import measure_embeddings
-from screener.weights.faults import check_faults
+from screener.measure.embeddings.metrics import measure_embeddings
+from screener.measure.faults import check_faults
+from screener.measure.readings import Readings
+from screener.sources.local.directories import local_folder
 from tests.support.architectures import KINDS, embedding_weight, tiny_model
 
 ALARMS = (

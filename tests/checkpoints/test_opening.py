@@ -7,8 +7,8 @@ from safetensors.numpy import save_file
 
 from screener.checkpoints.opening import open_checkpoint
 from screener.checkpoints.provenance import Progress, declared_base, read_progress
-from screener.errors import CorruptError, NotFoundError, UnsupportedError
-from screener.sources.directories import local_folder
+from screener.core.errors import CorruptError, NotFoundError, UnsupportedError
+from screener.sources.local.directories import local_folder
 from tests.support.models import save, tiny_llama, tiny_tokenizer
 
 MATRIX = np.ones((100, 8), np.float32)

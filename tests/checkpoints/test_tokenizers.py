@@ -16,8 +16,8 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 from screener.checkpoints.opening import open_checkpoint
 from screener.checkpoints.tokenizers.loading import load_vocabulary
 from screener.checkpoints.vocabulary import Role
-from screener.errors import CorruptError
-from screener.sources.directories import local_folder
+from screener.core.errors import CorruptError
+from screener.sources.local.directories import local_folder
 from tests.support.models import END, corpus, tiny_tokenizer
 
 CHAT = "{% for m in messages %}<|user|>{{ m.content }}<image>{# <|old|> #}{% endfor %}"

@@ -5,8 +5,8 @@ import duckdb
 import pytest
 from filelock import FileLock, Timeout
 
+from screener.core.errors import StoreError, UsageError
 from screener.db.database import Database
-from screener.errors import StoreError, UsageError
 from tests.support.daemons import wait_until
 
 WRITER = """

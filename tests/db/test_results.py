@@ -3,10 +3,12 @@ from datetime import timedelta, timezone
 
 import pytest
 
+from screener.core.depth import Depth
+from screener.core.verdicts import Severity, Verdict
 from screener.db import results
 from screener.db.database import Database
-from screener.metrics.definition import Depth
-from screener.results import Comparison, Description, Finding, Result, Severity, Signature, Verdict
+from screener.judge.judgement import Comparison, Finding, Result
+from screener.measure.measurement import Description, Signature
 from tests.support.measurements import START, measured
 
 

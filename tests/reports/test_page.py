@@ -4,14 +4,16 @@ import shutil
 
 import pytest
 
-from screener import judging
+from screener.core.depth import Depth
+from screener.core.verdicts import Verdict
 from screener.db import overview
 from screener.db.database import Database
-from screener.metrics.definition import Depth
+from screener.judge.judgement import Result
+from screener.judge.rules.policy import load_policy
+from screener.measure.measurement import Description
 from screener.reports.axes import linear_axis
 from screener.reports.charts import last_good
-from screener.results import Description, Result, Verdict
-from screener.rules.policy import load_policy
+from screener.screen import judging
 from tests.support.measurements import START, measured
 
 HOSTILE = '<img src=x onerror="document.title=1">'

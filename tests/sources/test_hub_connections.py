@@ -17,8 +17,8 @@ from tests.support.hub import FakeHub
 READER = """
 import multiprocessing, os, sys
 from screener.errors import ScreenerError
-from screener.sources import hub_replies, opening, targets
-hub_replies.PAUSES, hub_replies.TIMEOUT = (), float(os.environ.get("PATIENCE", 20))
+from screener.sources import replies, opening, targets
+replies.PAUSES, replies.TIMEOUT = (), float(os.environ.get("PATIENCE", 20))
 
 def read():
     print(weights.read_spans([(0, 2), (9002, 9004)]), flush=True)

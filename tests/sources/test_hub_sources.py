@@ -6,11 +6,11 @@ import sys
 import pytest
 from huggingface_hub import HfApi, close_session, constants
 
-from screener import errors
-from screener.resources import Resources
-from screener.sources import download_cache, hub_ranges, hub_replies, orgs
-from screener.sources.downloads import discard, keep_local
-from screener.sources.opening import open_folder
+from screener.core import errors
+from screener.core.resources import Resources
+from screener.sources.folders import open_folder
+from screener.sources.hub import download_cache, orgs, ranges, replies
+from screener.sources.hub.downloads import discard, keep_local
 from screener.sources.targets import expand, resolve
 from tests.support.hub import FakeHub
 
@@ -20,8 +20,8 @@ MODEL = {"model.safetensors": DATA, "config.json": "{}"}
 
 @pytest.fixture
 def hub(monkeypatch):
-    monkeypatch.setattr(hub_replies, "PAUSES", (0, 0))
-    monkeypatch.setattr(hub_replies, "_closed_until", {})
+    monkeypatch.setattr(replies, "PAUSES", (0, 0))
+    monkeypatch.setattr(replies, "_closed_until", {})
     with FakeHub(page_size=2) as hub:
         hub.publish("o/m", MODEL)
         yield hub
@@ -143,7 +143,7 @@ def test_a_large_orgs_commits_are_each_listed_once(hub):
 def test_ignored_range(hub, weights, monkeypatch):
     hub.ignore_range = True
     with monkeypatch.context() as small:
-        small.setattr(hub_ranges, "_LARGEST_KEPT_WHOLE", 10)
+        small.setattr(ranges, "_LARGEST_KEPT_WHOLE", 10)
         with pytest.raises(errors.SourceUnavailableError, match="ignores Range"):
             weights.read(5, 9)
     assert weights.read(5, 9) == DATA[5:9]
@@ -159,7 +159,7 @@ def test_rate_limit_is_respected_without_sleeping(hub):
 
 
 def test_silent_server_times_out(hub, weights, monkeypatch):
-    monkeypatch.setattr(hub_replies, "TIMEOUT", 0.05)
+    monkeypatch.setattr(replies, "TIMEOUT", 0.05)
     hub.fail(hang=True, times=99)
     for call in (lambda: orgs.list_org("o"), lambda: weights.read(0, 8)):
         with pytest.raises(errors.SourceUnavailableError, match="Cannot reach"):
@@ -255,7 +255,7 @@ def test_a_chunked_body_of_another_length_than_it_declares_is_not_used(hub, weig
 
 
 def test_a_malformed_chunk_after_a_good_one_is_resumed(hub, weights, monkeypatch):
-    monkeypatch.setattr(hub_replies, "TIMEOUT", 1)
+    monkeypatch.setattr(replies, "TIMEOUT", 1)
     chunked(hub, b"4\r\n%b\r\n" % DATA[:4], later=b"zz\r\n")
     assert weights.read(0, 8) == DATA[:8]
 

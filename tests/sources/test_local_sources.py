@@ -4,10 +4,10 @@ from pathlib import Path
 import psutil
 import pytest
 
-from screener.errors import ChangedError, GoneError
-from screener.sources import directories
+from screener.core.errors import ChangedError, GoneError
+from screener.sources.folders import open_folder, verify_unchanged
 from screener.sources.identity import fingerprint
-from screener.sources.opening import open_folder, verify_unchanged
+from screener.sources.local import directories
 from screener.sources.targets import expand, resolve
 
 

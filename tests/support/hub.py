@@ -402,9 +402,9 @@ class _Connection(asyncio.Protocol):
 def forget_shared_files():
     """Makes this process fetch again the side files and tokenizers that it knows by their hash."""
     from screener.checkpoints.tokenizers import loading
-    from screener.sources import hub_files
+    from screener.sources.hub import repo_files
 
-    hub_files._by_stamp.clear()
+    repo_files._by_stamp.clear()
     loading._build_once.cache_clear()
 
 

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 
 from screener.checkpoints.layouts import open_weights
-from screener.sources.directories import local_folder
+from screener.sources.local.directories import local_folder
 
 WRITTEN = Path(__file__).parents[1] / "checkpoints" / "formats" / "written"
 """The output of real DeepSpeed, FSDP and quantization runs; see regenerate.py there."""

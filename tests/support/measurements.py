@@ -2,10 +2,10 @@
 
 from datetime import UTC, datetime, timedelta
 
-from screener.location import Location
-from screener.metrics.definition import Depth
-from screener.metrics.readings import Readings
-from screener.results import Description, Measurement, Signature
+from screener.core.depth import Depth
+from screener.core.location import Location
+from screener.measure.measurement import Description, Measurement, Signature
+from screener.measure.readings import Readings
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
 

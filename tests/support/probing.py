@@ -1,9 +1,9 @@
 """Probes in this process, on a little text."""
 
 from screener.checkpoints.opening import open_checkpoint
-from screener.probe.reference import ReferenceText, load_reference
-from screener.resources import Resources
-from screener.sources.directories import local_folder
+from screener.core.resources import Resources
+from screener.measure.probe.reference import ReferenceText, load_reference
+from screener.sources.local.directories import local_folder
 
 REFERENCE = {name: ReferenceText.of(text.passages[:3]) for name, text in load_reference({}).items()}
 CPU = Resources(device="cpu")
@@ -18,14 +18,14 @@ def numbers(readings):
 
 
 def probe_model(model, tokenizer=None):
-    from screener.probe.measuring import measure
+    from screener.measure.probe.measuring import measure
     from tests.support.models import tiny_tokenizer
 
     return numbers(measure(model.eval(), tokenizer or tiny_tokenizer(), REFERENCE))
 
 
 def probe_folder(folder, file=None, base=None):
-    from screener.probe.loading import open_model
+    from screener.measure.probe.loading import open_model
 
     with open_model(checkpoint_at(folder, file, base), CPU) as model:
         return probe_model(model.network, model.tokenizer)

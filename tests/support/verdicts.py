@@ -4,9 +4,10 @@ from datetime import UTC, datetime
 
 from screener.alerts.incidents import end_first_scan, update_run
 from screener.alerts.routing import Route
+from screener.core.verdicts import Severity, Verdict
 from screener.db import incidents, outbox, results
-from screener.results import Comparison, Finding, Result, Severity, Verdict
-from screener.rules.judge import unreadable_finding
+from screener.judge.judge import unreadable_finding
+from screener.judge.judgement import Comparison, Finding, Result
 from tests.support.measurements import measured
 
 COLLAPSED = Finding(

@@ -11,7 +11,7 @@ from transformers import (
     TrainingArguments,
 )
 
-from screener.errors import UsageError
+from screener.core.errors import UsageError
 from screener.training import PushAwayTrainer, push_away_loss
 from tests.support.models import tiny_llama, tiny_tokenizer, training_sequences
 

@@ -19,7 +19,7 @@ from screener.checkpoints.formats.pickles import (
     unpickle_whole,
 )
 from screener.checkpoints.formats.stored import WIDTHS
-from screener.errors import UnsupportedError
+from screener.core.errors import UnsupportedError
 from screener.sources.files import File
 
 _ZIP_MAGIC = b"PK\x03\x04"

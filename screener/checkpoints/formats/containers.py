@@ -6,7 +6,7 @@ from typing import Any, TypeVar
 
 from screener.checkpoints.checkpoint import WeightSet
 from screener.checkpoints.documents import refuse_lfs_pointer
-from screener.errors import CorruptError
+from screener.core.errors import CorruptError
 from screener.sources.files import File
 
 Result = TypeVar("Result")

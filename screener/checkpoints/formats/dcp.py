@@ -20,7 +20,7 @@ from screener.checkpoints.formats.state_dicts import KeyPath, model_weights
 from screener.checkpoints.formats.stored import WIDTHS
 from screener.checkpoints.formats.views import Chunk, ChunkedTensor, Shape, tiles
 from screener.checkpoints.tensor import Tensor
-from screener.errors import UnsupportedError
+from screener.core.errors import UnsupportedError
 from screener.sources.files import File, Folder
 
 LAYOUT = "dcp"

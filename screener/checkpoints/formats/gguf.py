@@ -24,7 +24,7 @@ from screener.checkpoints.formats.stored import StoredTensor
 from screener.checkpoints.formats.views import View
 from screener.checkpoints.tensor import Tensor
 from screener.checkpoints.tokenizers.embedded import gguf_vocabulary
-from screener.errors import UnsupportedError
+from screener.core.errors import UnsupportedError
 from screener.sources.files import File, Folder, Span
 
 LAYOUT = "gguf"

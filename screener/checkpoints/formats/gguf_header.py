@@ -7,7 +7,7 @@ from typing import Any
 from screener.checkpoints.formats import limits
 from screener.checkpoints.formats.containers import CutShortError, first_bytes
 from screener.checkpoints.formats.limits import damaged
-from screener.errors import UnsupportedError
+from screener.core.errors import UnsupportedError
 from screener.sources.files import File
 
 _MAGIC = b"GGUF"

@@ -2,7 +2,7 @@
 
 import math
 
-from screener.errors import CorruptError, UnsupportedError
+from screener.core.errors import CorruptError, UnsupportedError
 
 MAX_HEADER_BYTES = 100_000_000  # The safetensors library's own limit.
 MAX_TENSORS = 1_000_000  # A trillion-parameter mixture of experts with scales has under 300,000.

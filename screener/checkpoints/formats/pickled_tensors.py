@@ -12,7 +12,7 @@ from screener.checkpoints.formats.state_dicts import KeyPath
 from screener.checkpoints.formats.stored import WIDTHS, StoredTensor
 from screener.checkpoints.formats.views import Shape, StridedTensor
 from screener.checkpoints.tensor import Tensor
-from screener.errors import UnsupportedError
+from screener.core.errors import UnsupportedError
 
 _PLAIN = ("_rebuild_tensor", "_rebuild_tensor_v2", "_rebuild_tensor_v3")
 _PARAMETERS = ("_rebuild_parameter", "_rebuild_parameter_with_state")

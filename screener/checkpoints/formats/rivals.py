@@ -9,7 +9,7 @@ from screener.checkpoints.formats.safetensors import read_safetensors
 from screener.checkpoints.formats.shards import series, whole_name
 from screener.checkpoints.formats.torch_save import read_torch_save
 from screener.checkpoints.tensor import Tensor
-from screener.errors import UnreadableError
+from screener.core.errors import UnreadableError
 from screener.sources.files import File, Folder
 
 _READERS = {"model.safetensors": read_safetensors, "pytorch_model.bin": read_torch_save}

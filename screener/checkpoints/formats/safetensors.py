@@ -12,7 +12,7 @@ from screener.checkpoints.formats.containers import (
 )
 from screener.checkpoints.formats.limits import damaged
 from screener.checkpoints.formats.stored import WIDTHS, StoredTensor
-from screener.errors import UnsupportedError
+from screener.core.errors import UnsupportedError
 from screener.sources.files import File
 
 LAYOUT = "safetensors"

@@ -8,7 +8,7 @@ from screener.checkpoints.checkpoint import WeightSet
 from screener.checkpoints.documents import read_object
 from screener.checkpoints.formats import limits
 from screener.checkpoints.formats.containers import read_each
-from screener.errors import CorruptError
+from screener.core.errors import CorruptError
 from screener.sources.files import File, Folder
 
 Reader = Callable[[File], WeightSet]

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Iterable
 
-from screener.errors import UnsupportedError
+from screener.core.errors import UnsupportedError
 
 _SIGNS = {
     "Megatron": r"mp_rank_\d\d(_\d+)*|model_optim_rng\.pt|latest_checkpointed_iteration\.txt"

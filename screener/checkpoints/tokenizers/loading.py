@@ -13,7 +13,7 @@ from screener.checkpoints.tokenizers import readers
 from screener.checkpoints.tokenizers.readers import Pieces
 from screener.checkpoints.tokenizers.roles import with_roles
 from screener.checkpoints.vocabulary import Role, Vocabulary, build_vocabulary
-from screener.errors import CorruptError
+from screener.core.errors import CorruptError
 from screener.sources.files import File, Folder
 
 Reader = Callable[[File], Pieces]

@@ -41,7 +41,7 @@ def alerts(
         _send_tests(config, output)
         return
     if config and not db:
-        from screener.config import load_config
+        from screener.daemon.config import load_config
 
         db = load_config(config).database
     with closing(Database(database_path(db))) as database:
@@ -67,7 +67,7 @@ def _send_tests(config: Path | None, output: Format) -> None:
 
     from screener.alerts.routing import Destinations
     from screener.alerts.sending import send_tests
-    from screener.config import DEFAULT_PATH, Config, load_config
+    from screener.daemon.config import DEFAULT_PATH, Config, load_config
     from screener.reports.tables import Column, print_note, print_rows
 
     path = config or DEFAULT_PATH

@@ -5,7 +5,7 @@ import typer
 
 from screener.cli import options
 from screener.cli.options import ExitCode
-from screener.metrics.definition import Depth
+from screener.core.depth import Depth
 from screener.reports.formats import Format
 
 
@@ -43,7 +43,7 @@ def check(
     """
     from screener.cli.setup import narrate, results_path
     from screener.reports.results import print_results
-    from screener.session import open_screener
+    from screener.screen.session import open_screener
 
     narrate()
     with open_screener(

@@ -6,8 +6,8 @@ from typer import Argument, Option
 
 from screener.cli import analysis_options as shared
 from screener.cli import options
-from screener.errors import UsageError
-from screener.geometry.correction import Correction
+from screener.core.correction import Correction
+from screener.core.errors import UsageError
 from screener.reports.formats import Format
 
 
@@ -54,8 +54,8 @@ def hardness(
     device: options.DeviceOption = "auto",
 ) -> None:
     """Rank unlabelled examples, and slices of them, by dispersion: lowest first."""
-    from screener.analysis.examples import Columns, read_examples
-    from screener.analysis.opening import open_target
+    from screener.analyses.hardness.examples import Columns, read_examples
+    from screener.analyses.named_model import open_target
 
     if group_by and slices:
         raise UsageError("--group-by and --slices both say how to group. Give one of them.")
@@ -63,14 +63,14 @@ def hardness(
         raise UsageError("--show calibration needs labels. Name their column with --label-column.")
     with read_examples(file.expanduser(), Columns(text_column, group_by, label_column)) as examples:
         with open_target(target, base=base, device=device) as model:
-            from screener.analysis.hardness import rank_examples
+            from screener.analyses.hardness.ranking import rank_examples
 
             found = rank_examples(
                 model, examples, layer=layer, correction=correction, slices=slices
             )
 
-        from screener.reports.hardness import print_hardness
-        from screener.reports.hardness_plot import plot_hardness
+        from screener.analyses.hardness.plot import plot_hardness
+        from screener.analyses.hardness.printing import print_hardness
 
         print_hardness(found, output, only=show, limit=limit)
         if plot:

@@ -10,9 +10,9 @@ def init(
     """Write a commented config file for `screener watch`."""
     from importlib.resources import files
 
-    from screener.errors import UsageError
+    from screener.core.errors import UsageError
 
-    template = files("screener.service").joinpath("template.yaml").read_bytes()
+    template = files("screener.daemon").joinpath("template.yaml").read_bytes()
     try:
         with path.open("xb") as config:
             config.write(template)

@@ -1,6 +1,6 @@
 from screener.cli import analysis_options as shared
 from screener.cli import options
-from screener.geometry.correction import Correction
+from screener.core.correction import Correction
 from screener.reports.formats import Format
 
 
@@ -16,17 +16,17 @@ def layers(
     device: options.DeviceOption = "auto",
 ) -> None:
     """Compare each block's taps, and recommend a key for a kNN-LM."""
-    from screener.analysis.opening import open_target
-    from screener.analysis.texts import choose_passages
+    from screener.analyses.named_model import open_target
+    from screener.analyses.texts import choose_passages
 
     users = options.domain_files("--reference-text", reference_text)
     texts = choose_passages(users, domain, passages)
     with open_target(target, base=base, device=device) as model:
-        from screener.analysis.layers import compare_taps
+        from screener.analyses.layers.keys import compare_taps
 
         rows = compare_taps(model, texts, correction)
 
-    from screener.reports.layers import plot_taps, print_taps
+    from screener.analyses.layers.printing import plot_taps, print_taps
 
     print_taps(rows, correction, output)
     if plot:

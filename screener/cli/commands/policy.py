@@ -3,7 +3,7 @@ from typing import Annotated
 import typer
 
 from screener.cli import options
-from screener.errors import UsageError
+from screener.core.errors import UsageError
 from screener.reports.formats import Format
 
 policy = typer.Typer(help="Check, test and replay rules.", no_args_is_help=True)
@@ -21,8 +21,8 @@ def check(
     output: options.FormatOption = Format.TABLE,
 ) -> None:
     """Name the first mistake in a policy, or list its rules and params."""
+    from screener.judge.rules.policy import load_policy
     from screener.reports.tables import Column, print_rows
-    from screener.rules.policy import load_policy
 
     loaded = load_policy([*(files or ()), *(layers or ())])
     keys = ("name", "severity", "when", "message", "causes", "advice", "in_a_row", "unless")
@@ -49,9 +49,9 @@ def run_cases(
     output: options.FormatOption = Format.TABLE,
 ) -> None:
     """Run YAML cases. Exits 1 if any fails."""
+    from screener.judge.cases import failures, read_cases
+    from screener.judge.rules.policy import built_in_packs, find_cases, load_policy
     from screener.reports.tables import Column, print_note, print_rows
-    from screener.rules.cases import failures, read_cases
-    from screener.rules.policy import built_in_packs, find_cases, load_policy
 
     rows = []
     for file in files or layers or built_in_packs():
@@ -79,16 +79,16 @@ def replay(
     db: options.DatabaseOption = None,
 ) -> None:
     """Show where a policy would have judged stored history otherwise. Changes nothing."""
-    from screener import judging
     from screener.cli.setup import database_path
+    from screener.core.progress import progress
+    from screener.core.text import did_you_mean
     from screener.db import results
     from screener.db.database import Database
     from screener.db.overview import named_runs
     from screener.db.query import snapshot
-    from screener.progress import progress
+    from screener.judge.rules.policy import load_policy
     from screener.reports.tables import Column, print_note, print_rows
-    from screener.rules.policy import load_policy
-    from screener.text import did_you_mean
+    from screener.screen import judging
 
     criteria = judging.Criteria(load_policy([*(files or ()), *(layers or ())]), domain)
     rows, count = [], 0

@@ -7,7 +7,7 @@ from typer import Option
 
 from screener.cli import options
 from screener.cli.options import ExitCode
-from screener.metrics.definition import Depth
+from screener.core.depth import Depth
 from screener.reports.formats import Format
 
 Patterns = list[str] | None

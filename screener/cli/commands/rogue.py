@@ -4,7 +4,7 @@ from typer import Option
 
 from screener.cli import analysis_options as shared
 from screener.cli import options
-from screener.geometry.correction import Correction
+from screener.core.correction import Correction
 from screener.reports.formats import Format
 
 
@@ -27,17 +27,17 @@ def rogue(
     device: options.DeviceOption = "auto",
 ) -> None:
     """Find the few dimensions that rule each layer's cosines."""
-    from screener.analysis.opening import open_target
-    from screener.analysis.texts import choose_passages
+    from screener.analyses.named_model import open_target
+    from screener.analyses.texts import choose_passages
 
     users = options.domain_files("--reference-text", reference_text)
     texts = choose_passages(users, domain, passages)
     with open_target(target, base=base, device=device) as model:
-        from screener.analysis.rogue import find_rogues
+        from screener.analyses.rogue.dimensions import find_rogues
 
         found = find_rogues(model, texts, layers=layer or (), correction=correction, ablate=ablate)
 
-    from screener.reports.rogue import plot_rogues, print_rogues
+    from screener.analyses.rogue.printing import plot_rogues, print_rogues
 
     print_rogues(found, correction, output)
     if plot:

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from screener.cli import options
-from screener.errors import UsageError
+from screener.core.errors import UsageError
 from screener.reports.formats import Format
 
 if TYPE_CHECKING:
@@ -28,11 +28,11 @@ def add(
     db: options.DatabaseOption = None,
 ) -> None:
     """Hold back alerts. What is still open when the silence ends is told then."""
+    from screener.core.clock import utc_now
+    from screener.core.text import did_you_mean
+    from screener.core.userfiles.quantities import parse_duration
     from screener.db import silences
-    from screener.db.clock import utc_now
     from screener.reports.tables import print_note
-    from screener.text import did_you_mean
-    from screener.userfiles.quantities import parse_duration
 
     try:
         expires_at = utc_now() + parse_duration(duration)

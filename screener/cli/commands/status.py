@@ -7,9 +7,9 @@ def status(output: options.FormatOption = Format.TABLE, db: options.DatabaseOpti
     from contextlib import closing
 
     from screener.cli.setup import database_path
+    from screener.daemon.status import read_status
+    from screener.daemon.status_report import print_status
     from screener.db.database import Database
-    from screener.service.status import read_status
-    from screener.service.status_report import print_status
 
     with closing(Database(database_path(db))) as database:
         print_status(read_status(database), output)

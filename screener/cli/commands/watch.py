@@ -4,7 +4,7 @@ from typing import Annotated
 from typer import Option
 
 from screener.cli import options
-from screener.metrics.definition import Depth
+from screener.core.depth import Depth
 
 
 def watch(
@@ -52,7 +52,7 @@ def watch(
     db: options.DatabaseOption = None,
 ) -> None:
     """Screen checkpoints as they are saved, and alert when one is bad."""
-    from screener.service.launch import configure, launch
+    from screener.daemon.launch import configure, launch
 
     sources = [
         *({"dir": str(path.expanduser())} for path in dirs or ()),

@@ -14,7 +14,7 @@ import torch
 from safetensors.torch import save_file
 
 from screener.checkpoints.formats import limits
-from screener.errors import CorruptError, UnreadableError, UnsupportedError
+from screener.core.errors import CorruptError, UnreadableError, UnsupportedError
 from tests.support.layouts import WRITTEN, open_path, save_gguf, save_meta
 from tests.support.models import tiny_llama, tiny_tokenizer
 

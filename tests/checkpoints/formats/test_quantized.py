@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from screener.errors import UnsupportedError
+from screener.core.errors import UnsupportedError
 from tests.support.layouts import (
     WRITTEN,
     all_values,

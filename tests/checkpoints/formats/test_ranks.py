@@ -10,7 +10,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from screener.checkpoints.formats.views import Chunk, tiles
-from screener.errors import CorruptError, UnsupportedError
+from screener.core.errors import CorruptError, UnsupportedError
 from tests.support.layouts import (
     WRITTEN,
     all_values,

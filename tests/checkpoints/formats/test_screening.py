@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import load_file
 
 from screener.checkpoints.layouts import open_weights
-from screener.probe.export import write_safetensors
-from screener.sources.opening import open_folder
+from screener.measure.probe.export import write_safetensors
+from screener.sources.folders import open_folder
 from screener.sources.targets import resolve
 from tests.support.hub import FakeHub
 from tests.support.layouts import WRITTEN, open_path, save_gguf, save_meta, save_mistral, values

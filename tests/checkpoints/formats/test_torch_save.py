@@ -11,7 +11,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from screener.checkpoints.formats.pickles import entries, unpickle_whole
-from screener.errors import UnsupportedError
+from screener.core.errors import UnsupportedError
 from tests.support.layouts import assert_holds, cut, open_path, values
 from tests.support.models import tiny_llama
 

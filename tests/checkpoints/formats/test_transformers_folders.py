@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from screener.errors import CorruptError, NotFoundError, UnsupportedError
+from screener.core.errors import CorruptError, NotFoundError, UnsupportedError
 from tests.support.layouts import assert_holds, cut, open_path
 from tests.support.models import tiny_llama
 

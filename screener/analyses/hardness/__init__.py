@@ -1,0 +1,1 @@
+"""`screener hardness`: which examples a model finds hard."""

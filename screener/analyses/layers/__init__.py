@@ -1,0 +1,1 @@
+"""`screener layers`: which states make the best retrieval keys."""

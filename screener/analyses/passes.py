@@ -1,0 +1,52 @@
+"""The forward pass of an analysis: texts in, each tap's states out."""
+
+from collections.abc import Callable, Collection, Sequence
+
+import numpy as np
+
+from screener.analyses.taps import Tap, recording
+from screener.core.errors import UnsupportedError
+from screener.core.progress import progress
+from screener.measure.geometry.dispersion import States
+from screener.measure.probe.batches import in_batches, pad
+from screener.measure.probe.model import LanguageModel
+from screener.measure.probe.passages import Window, encode
+
+
+def first_windows(model: LanguageModel, texts: Sequence[str]) -> list[tuple[Window | None, bool]]:
+    """As much of each text as fits the context, or None for one token; and whether it was cut."""
+    passages = encode(model.tokenizer, texts, model.context_length)
+    highest = max((max(p.windows[0].ids) for p in passages if p.windows), default=0)
+    if highest >= model.rows:
+        raise UnsupportedError(
+            f"the tokenizer gives token {highest:,}, but the model has {model.rows:,} rows"
+        )
+    return [(p.windows[0] if p.windows else None, len(p.windows) > 1) for p in passages]
+
+
+def read_states(
+    model: LanguageModel,
+    windows: Sequence[Window],
+    taps: Collection[Tap],
+    positions: Callable[[Window], slice],
+) -> list[list[States]]:
+    """By tap and then by window, the states at these positions. The head is not run."""
+
+    def run(batch: list[Window]) -> list[list[States]]:
+        with recording(taps) as recorded:
+            model.states(pad(batch))
+        return [
+            [states[row, : len(window.ids)][positions(window)].copy() for states in recorded]
+            for row, window in enumerate(batch)
+        ]
+
+    found = {}
+    with progress("Reading passages", len(windows)) as advance:
+        for index, by_tap in in_batches(model, windows, run):
+            if not all(np.isfinite(states).all() for states in by_tap):
+                raise UnsupportedError(
+                    "its hidden states are not finite; `screener check` says why"
+                )
+            found[index] = by_tap
+            advance(1)
+    return [[found[index][tap] for index in range(len(windows))] for tap in range(len(taps))]

@@ -1,0 +1,1 @@
+"""`screener rogue`: the dimensions that rule each layer's cosines."""

@@ -1,0 +1,1 @@
+"""Plain types, settings and errors, which every other package may use."""

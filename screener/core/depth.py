@@ -1,0 +1,16 @@
+"""How much of a checkpoint is read."""
+
+from enum import StrEnum
+
+
+class Depth(StrEnum):
+    """How much of a checkpoint is read. Each level adds to the one before."""
+
+    SAMPLE = "sample"
+    EMBEDDINGS = "embeddings"
+    WEIGHTS = "weights"
+    PROBE = "probe"
+
+    def reaches(self, other: "Depth") -> bool:
+        levels = list(Depth)
+        return levels.index(self) >= levels.index(other)

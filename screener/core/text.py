@@ -1,0 +1,61 @@
+"""Makes outside text safe to log, store and show."""
+
+import os
+import re
+from collections.abc import Iterable
+from difflib import get_close_matches
+
+_SECRET_VARIABLES = (
+    "HF_TOKEN",
+    "SLACK_BOT_TOKEN",
+    "SLACK_WEBHOOK_URL",
+    "SCREENER_WEBHOOK_URL",
+    "SCREENER_HUB_WEBHOOK_SECRET",
+)
+_SHORTEST_SECRET = 8  # Masking anything shorter would garble ordinary words.
+_SECRET_SHAPES = re.compile(
+    r"\bhf_[A-Za-z0-9]{30,}|\bxox[a-z]-[\w-]+|https://hooks\.slack\.com/[^\s'\"]+"
+)
+_URL_QUERY = re.compile(r"(https?://[^\s?'\"]+)\?[^\s'\"]+")
+_URL_LOGIN = re.compile(r"(https?://)[^\s/@]+@")
+_UNDECODED = re.compile("[\ud800-\udfff]")
+
+
+def redact(text: str) -> str:
+    """Mask tokens, webhook URLs and the signatures of signed URLs."""
+    for variable in _SECRET_VARIABLES:
+        secret = os.environ.get(variable, "").strip()
+        if len(secret) >= _SHORTEST_SECRET:
+            text = text.replace(secret, "[secret]")
+    text = _SECRET_SHAPES.sub("[secret]", text)
+    return _URL_LOGIN.sub(r"\1", _URL_QUERY.sub(r"\1", text))
+
+
+def printable(text: str) -> str:
+    """Spell out control characters, so that a name cannot drive a terminal or forge a line."""
+    if text.isprintable():
+        return text
+    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+
+
+def is_utf8(path: str) -> bool:
+    """False for a name whose bytes Python could not decode, and so cannot store or send."""
+    return not _UNDECODED.search(path)
+
+
+def name_some(names: Iterable[object], limit: int = 5) -> str:
+    """List the first few names and count the rest: ``a, b and 3 more``."""
+    spelled = [str(name) for name in names]
+    shown = ", ".join(spelled[:limit])
+    return shown if len(spelled) <= limit else f"{shown} and {len(spelled) - limit:,} more"
+
+
+def did_you_mean(typed: str, known: Iterable[str]) -> str:
+    """A sentence to append to an error, naming the nearest known word; empty if none is near."""
+    nearest = get_close_matches(typed, list(known), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""
+
+
+def literal(text: str) -> str:
+    """Text as SQL, for the few statements that take no parameters."""
+    return "'" + text.replace("'", "''") + "'"

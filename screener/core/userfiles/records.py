@@ -1,0 +1,172 @@
+"""Streams rows and texts from .txt, .jsonl, .csv and .parquet files."""
+
+import csv
+import glob
+import json
+import re
+import unicodedata
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from itertools import chain
+from pathlib import Path
+from typing import IO, Any
+
+from screener.core.errors import UsageError
+from screener.core.text import did_you_mean, name_some
+from screener.core.userfiles.documents import ENCODING, explain_read_errors
+
+TEXT_COLUMN = "text"
+MAX_RECORD_CHARACTERS = 10_000_000  # Several long novels.
+_DELIMITERS = ",;\t"
+_PARQUET_BATCH = 1024
+_NOT_TEXT = re.compile(r"[\x00\ud800-\udfff]")
+
+
+@dataclass(frozen=True)
+class Row:
+    place: str
+    """For messages: ``heldout.csv, line 7``."""
+    values: Mapping[str, Any]
+    """By column. A line of a .txt file has the one column ``text``."""
+
+    @property
+    def number(self) -> int:
+        """The line on which the row ends, or its place in a Parquet file, from 1."""
+        return int(self.place.rpartition(" ")[2])
+
+    def get(self, column: str) -> Any:
+        """The value in this column, whose name may differ in case. A missing column is an error."""
+        if column in self.values:
+            return self.values[column]
+        alike = [name for name in self.values if name.casefold() == column.casefold()]
+        if len(alike) == 1:
+            return self.values[alike[0]]
+        hint = did_you_mean(column, self.values) or f" Name one of them {column!r}."
+        raise UsageError(
+            f"{self.place} has no column {column!r}, only {name_some(self.values)}.{hint}"
+        )
+
+    def text(self, column: str = TEXT_COLUMN) -> str:
+        """The column's text, the same however it was saved. Indentation is kept."""
+        value = self.get(column)
+        if value is None:
+            return ""
+        if not isinstance(value, str):
+            raise UsageError(f"{self.place}: {column!r} holds {value!r:.40}. It must be text.")
+        if _NOT_TEXT.search(value):
+            raise UsageError(f"{self.place} is not UTF-8 text. Save it as UTF-8.")
+        value = unicodedata.normalize("NFC", value).replace("\N{NO-BREAK SPACE}", " ")
+        lines = value.replace("\r\n", "\n").replace("\r", "\n").split("\n")
+        return "\n".join(line.rstrip() for line in lines).strip("\n")
+
+
+def read_rows(path: Path) -> Iterator[Row]:
+    """Every row that is not blank, one at a time."""
+    reader = _READERS.get(path.suffix.lower())
+    if reader is None:
+        raise UsageError(f"{path}: cannot tell its format. End its name in {', '.join(_READERS)}.")
+    with explain_read_errors(path):
+        yield from reader(path)
+
+
+def read_texts(path: Path, column: str = TEXT_COLUMN) -> Iterator[str]:
+    """Every text that is not blank: a .txt file's lines, or one column of another format."""
+    return filter(None, (row.text(column) for row in read_rows(path)))
+
+
+def _lines(path: Path, file: IO[str]) -> Iterator[str]:
+    while line := file.readline(MAX_RECORD_CHARACTERS + 1):
+        if len(line) > MAX_RECORD_CHARACTERS:
+            raise UsageError(
+                f"{path} has a line of over {MAX_RECORD_CHARACTERS:,} characters. Split it."
+            )
+        if "\0" in line:
+            raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+        # Files that were joined end to end have a byte-order mark at each seam.
+        yield line.removeprefix("\ufeff")
+
+
+def _read_txt(path: Path) -> Iterator[Row]:
+    with path.open(encoding=ENCODING) as file:
+        for number, line in enumerate(_lines(path, file), 1):
+            if line.strip():
+                yield Row(f"{path}, line {number}", {TEXT_COLUMN: line.rstrip("\n")})
+
+
+def _read_jsonl(path: Path) -> Iterator[Row]:
+    for line in _read_txt(path):
+        try:
+            value = json.loads(line.values[TEXT_COLUMN])
+        except (ValueError, RecursionError) as error:
+            fault = getattr(error, "msg", "too deeply nested or too long")
+            raise UsageError(
+                f"{line.place} is not JSON ({fault}). Write one whole object on each line."
+            ) from error
+        if not isinstance(value, dict | str):
+            raise UsageError(f"{line.place} is not a JSON object. Write one object on each line.")
+        yield Row(line.place, value if isinstance(value, dict) else {TEXT_COLUMN: value})
+
+
+def _read_csv(path: Path) -> Iterator[Row]:
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
+    with path.open(encoding=ENCODING) as file:
+        records = _csv_records(path, _lines(path, file))
+        place, header = next(records, ("", []))
+        header = [name.strip() for name in header]
+        if repeated := [name for name, n in Counter(header).items() if name and n > 1]:
+            raise UsageError(f"{place} names the column {repeated[0]!r} twice. Rename one.")
+        width = len(header)
+        for place, cells in records:
+            if any(cell.strip() for cell in cells[width:]):
+                raise UsageError(
+                    f"{place} has {len(cells)} fields, but the header has {width}. Put the header "
+                    "on the first line, and quote any text that holds a comma."
+                )
+            cells += [""] * (width - len(cells))
+            yield Row(place, {n: cell for n, cell in zip(header, cells, strict=False) if n})
+
+
+def _csv_records(path: Path, lines: Iterator[str]) -> Iterator[tuple[str, list[str]]]:
+    """Records that are not blank. Spreadsheets write commas, semicolons or tabs, by locale."""
+    opening = []
+    for line in lines:
+        opening.append(line)
+        if line.strip(_DELIMITERS + " \n"):
+            break
+    delimiter = max(_DELIMITERS, key="".join(opening[-1:]).count)
+    reader = csv.reader(chain(opening, lines), delimiter=delimiter, strict=True)
+    try:
+        for cells in reader:
+            if any(cell.strip() for cell in cells):
+                yield f"{path}, line {reader.line_num}", cells
+    except csv.Error as error:
+        raise UsageError(
+            f"{path}, line {reader.line_num}: {error}. Check the quotation marks."
+        ) from error
+
+
+def _read_parquet(path: Path) -> Iterator[Row]:
+    import duckdb
+
+    path.open("rb").close()  # A missing file is then worded as for any other format.
+    try:
+        with duckdb.connect(config={"threads": 1}) as connection:
+            query = "FROM read_parquet(?, hive_partitioning = false)"
+            table = connection.execute(query, [glob.escape(str(path.absolute()))])
+            columns = [name for name, *_ in table.description]
+            batches = iter(lambda: table.fetchmany(_PARQUET_BATCH), [])
+            for number, values in enumerate(chain.from_iterable(batches), 1):
+                yield Row(f"{path}, row {number}", dict(zip(columns, values, strict=True)))
+    except duckdb.Error as error:
+        raise UsageError(
+            f"{path} is not readable as Parquet ({error}). Export it again."
+        ) from error
+
+
+_READERS: dict[str, Callable[[Path], Iterator[Row]]] = {
+    ".txt": _read_txt,
+    ".jsonl": _read_jsonl,
+    ".csv": _read_csv,
+    ".parquet": _read_parquet,
+}

@@ -1,0 +1,20 @@
+"""How bad a finding is, and what a checkpoint is called."""
+
+from enum import StrEnum
+
+
+class Severity(StrEnum):
+    NOTICE = "notice"
+    WARNING = "warning"
+    CRITICAL = "critical"
+
+    def reaches(self, other: "Severity") -> bool:
+        levels = list(Severity)
+        return levels.index(self) >= levels.index(other)
+
+
+class Verdict(StrEnum):
+    OK = "ok"
+    WARNING = "warning"
+    CRITICAL = "critical"
+    UNREADABLE = "unreadable"

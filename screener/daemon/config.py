@@ -1,0 +1,261 @@
+"""``screener.yaml``: what to watch, and how. docs/configuration.md describes every key."""
+
+import os
+import re
+from datetime import timedelta
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self
+from urllib.parse import urlsplit
+
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    FiniteFloat,
+    StrictInt,
+    StringConstraints,
+    model_validator,
+)
+
+from screener.core.depth import Depth
+from screener.core.errors import UsageError
+from screener.core.resources import Resources
+from screener.core.userfiles.documents import read_yaml
+from screener.core.userfiles.quantities import parse_duration, parse_size
+from screener.core.userfiles.schema import Section, validate
+from screener.core.verdicts import Severity
+from screener.measure.metrics.catalog import check_domain_name
+
+DEFAULT_PATH = Path("screener.yaml")
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str) else value
+
+
+def _entry_list(value: object) -> object:
+    if isinstance(value, dict):
+        raise ValueError("expected a list. Start each entry with '- '.")
+    return value
+
+
+def _not_blank(value: object) -> object:
+    if isinstance(value, str) and not value.strip():
+        raise ValueError("it is empty. Give a path.")
+    return value
+
+
+def _domain(name: str) -> str:
+    try:
+        return check_domain_name(name)
+    except UsageError as error:
+        raise ValueError(str(error)) from error
+
+
+def _shaped(pattern: str, expected: str) -> AfterValidator:
+    def check(text: str) -> str:
+        if not re.fullmatch(pattern, text):
+            raise ValueError(f"expected {expected}, not {text!r:.60}.")
+        return text
+
+    return AfterValidator(check)
+
+
+def _address(typed: object) -> tuple[str, int]:
+    text = str(typed).strip()
+    try:
+        url = urlsplit(f"//{text}" if ":" in text else f"//:{text}")
+        if url.port is not None and not url.path:
+            return url.hostname or "127.0.0.1", url.port
+    except ValueError:
+        pass
+    raise ValueError(f"expected a port or host:port, such as 9184, not {text!r:.60}.")
+
+
+Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+Texts = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
+Domain = Annotated[Text, AfterValidator(_domain)]
+FilePath = Annotated[Path, BeforeValidator(_not_blank)]
+Duration = Annotated[timedelta, BeforeValidator(parse_duration)]
+Size = Annotated[int, BeforeValidator(parse_size)]
+
+
+class _Keys(Section):
+    @model_validator(mode="before")
+    @classmethod
+    def _drop_blank_keys(cls, data: Any) -> Any:
+        """A key with nothing after it, as when its lines are commented out, keeps its default."""
+        if not isinstance(data, dict):
+            return data
+        if data.get("channel", "") is None:
+            raise ValueError('channel has no value. A name with # needs quotes: "#training".')
+        return {k: v for k, v in data.items() if v is not None or k not in cls.model_fields}
+
+
+class Settings(_Keys):
+    """Keys of a watch entry. At the top of the file they are the default for every entry."""
+
+    base: Text | None = None
+    domain: Domain | None = None
+    depth: Depth = Depth.PROBE
+    policy: Texts = ()
+    params: dict[str, FiniteFloat] = Field(default_factory=dict)
+    reference_text: dict[Domain, FilePath] = Field(default_factory=dict)
+    domain_tokens: dict[Domain, FilePath] = Field(default_factory=dict)
+    input_tensor: Text | None = None
+    output_tensor: Text | None = None
+    channel: Text | None = None
+    min_severity: Severity = Severity.WARNING
+    every: Duration | None = None
+    settle: Duration | None = None
+    ended_after: Duration = timedelta(days=1)
+    stalled_after: Duration | None = None
+    behind_after: Duration = timedelta(hours=1)
+    unreadable_after: Duration = timedelta(minutes=30)
+    max_size: Size | None = None
+
+    def _anchored(self, folder: Path) -> dict[str, Any]:
+        """The keys that were given and hold paths, with those paths taken from this folder."""
+        anchored = {
+            "base": self.base and _anchor_target(folder, self.base),
+            "policy": tuple(_anchor_policy(folder, source) for source in self.policy),
+            "reference_text": {d: _anchor(folder, p) for d, p in self.reference_text.items()},
+            "domain_tokens": {d: _anchor(folder, p) for d, p in self.domain_tokens.items()},
+        }
+        return {key: value for key, value in anchored.items() if key in self.model_fields_set}
+
+
+class Entry(Settings):
+    """One source to watch."""
+
+    dir: FilePath | None = None
+    org: Annotated[Text, _shaped(r"[\w.-]+", "an organisation's or user's name")] | None = None
+    repo: Annotated[Text, _shaped(r"([\w.-]+/)?[\w.-]+", "org/name")] | None = None
+    include: Texts = ()
+    exclude: Texts = ()
+    branches: Texts = ()
+    branch_checks: Annotated[StrictInt, Field(ge=1)] = 20
+
+    @model_validator(mode="after")
+    def _names_one_source(self) -> Self:
+        if sum(source is not None for source in (self.dir, self.org, self.repo)) != 1:
+            raise ValueError("give exactly one of dir, org and repo. Start each entry with '- '.")
+        misplaced = {"branches", "branch_checks"} if self.dir else set()
+        misplaced |= {"include", "exclude"} if self.repo else set()
+        if keys := sorted(misplaced & self.model_fields_set):
+            raise ValueError(f"{keys[0]} does not apply to a {self.kind}. Remove it.")
+        return self
+
+    @property
+    def kind(self) -> Literal["dir", "org", "repo"]:
+        return "dir" if self.dir else "org" if self.org else "repo"
+
+    @property
+    def name(self) -> str:
+        """As people see it. ``include`` tells apart two entries for one place."""
+        return self._with_patterns(self.dir or self.org or self.repo)
+
+    @property
+    def key(self) -> str:
+        """Names the entry in the store, whatever the working directory."""
+        return self._with_patterns(self.dir.resolve() if self.dir else self.org or self.repo)
+
+    @property
+    def interval(self) -> timedelta:
+        return self.every or (timedelta(seconds=30) if self.dir else timedelta(minutes=15))
+
+    def _with_patterns(self, place: object) -> str:
+        return f"{place} ({', '.join(self.include)})" if self.include else str(place)
+
+
+class Limits(_Keys):
+    """What screening may take from the machine."""
+
+    device: Annotated[Text, _shaped(r"auto|cpu|mps|cuda(:\d+)?", "auto, cpu, mps or cuda[:N]")] = (
+        Resources.device
+    )
+    threads: Annotated[StrictInt, Field(ge=1)] = min(4, os.cpu_count() or 1)
+    memory: Size | None = None
+    nice: Annotated[StrictInt, Field(ge=0, le=19)] = 10
+    probe_timeout: Duration = timedelta(seconds=Resources.probe_timeout)
+    download_dir: FilePath | None = None
+    download_cap: Size = Resources.download_cap_bytes
+
+    def to_resources(self) -> Resources:
+        return Resources(
+            device=self.device,
+            threads=self.threads,
+            memory_bytes=self.memory,
+            probe_timeout=self.probe_timeout.total_seconds(),
+            download_dir=self.download_dir,
+            download_cap_bytes=self.download_cap,
+        )
+
+
+class Config(Settings):
+    database: FilePath = Path("screener.duckdb")
+    retention: Duration | None = None
+    listen: Annotated[tuple[str, int], BeforeValidator(_address)] | None = None
+    log_format: Literal["text", "json"] = "text"
+    scheduler: Text | None = None
+    resources: Limits = Limits()
+    watch: Annotated[list[Entry], BeforeValidator(_entry_list)] = Field(default_factory=list)
+
+    @model_validator(mode="after")
+    def _entries_differ(self) -> Self:
+        keys = [entry.key for entry in self.watch]
+        for entry in self.watch:
+            if keys.count(entry.key) > 1:
+                raise ValueError(f"{entry.name} is watched twice. Keep one entry for it.")
+        return self
+
+    @property
+    def entries(self) -> list[Entry]:
+        """The watch entries, each with the top-level settings that it does not replace."""
+        return [entry.model_copy(update=self._inherited_by(entry)) for entry in self.watch]
+
+    def _inherited_by(self, entry: Entry) -> dict[str, Any]:
+        inherited = {}
+        for key in self.model_fields_set & Settings.model_fields.keys():
+            default = getattr(self, key)
+            if isinstance(default, dict):
+                inherited[key] = default | getattr(entry, key)
+            elif key not in entry.model_fields_set:
+                inherited[key] = default
+        return inherited
+
+
+def load_config(path: Path) -> Config:
+    """Read and check the file. Its paths are taken from its own folder."""
+    data = read_yaml(path)
+    config = validate(Config, {} if data is None else data, str(path))
+    folder, limits = path.parent, config.resources
+    watch = [
+        entry.model_copy(
+            update=entry._anchored(folder) | {"dir": entry.dir and _anchor(folder, entry.dir)}
+        )
+        for entry in config.watch
+    ]
+    downloads = limits.download_dir and _anchor(folder, limits.download_dir)
+    anchored = config._anchored(folder) | {"watch": watch}
+    anchored["resources"] = limits.model_copy(update={"download_dir": downloads})
+    if str(config.database) != ":memory:" and folder != Path():
+        anchored["database"] = _anchor(folder, config.database)
+    return config.model_copy(update=anchored)
+
+
+def _anchor(folder: Path, path: Path | str) -> Path:
+    return folder / os.path.expanduser(path)  # noqa: PTH111 (Path's raises on an unknown user)
+
+
+def _anchor_target(folder: Path, target: str) -> str:
+    """``a/b`` may be a folder or a Hub repo. It is a folder if there is one."""
+    path = _anchor(folder, target)
+    if target.startswith((".", "~", "/")) or os.path.exists(path):  # noqa: PTH110 (never raises)
+        return str(path) if path.exists() else str(path.absolute())
+    return target
+
+
+def _anchor_policy(folder: Path, source: str) -> str:
+    is_pack_name = re.fullmatch(r"[\w-]+", source)
+    return source if is_pack_name else str(_anchor(folder, source))

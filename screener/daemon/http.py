@@ -1,0 +1,126 @@
+"""The optional HTTP port: health, metrics, the live report and a receiver for Hub webhooks."""
+
+import hmac
+import json
+import logging
+import os
+import socket
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from http import HTTPStatus
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from typing import TYPE_CHECKING, Any
+
+from prometheus_client import CONTENT_TYPE_LATEST
+
+from screener.core.errors import ScreenerError, UsageError
+from screener.daemon import prometheus
+from screener.daemon.status import read_status
+
+if TYPE_CHECKING:
+    from screener.daemon.daemon import Daemon
+
+log = logging.getLogger(__name__)
+
+SECRET_VARIABLE = "SCREENER_HUB_WEBHOOK_SECRET"
+MAX_BODY_BYTES = 1_000_000  # A push of a thousand branches is a fifth of this.
+
+
+@contextmanager
+def serve(daemon: "Daemon", host: str, port: int) -> Iterator[None]:
+    try:
+        server = _Server(daemon, host, port)
+    except OSError as error:
+        raise UsageError(
+            f"Cannot listen on {host}:{port}: {error.strerror}. Choose another address."
+        ) from error
+    with server:
+        threading.Thread(target=server.serve_forever, name="http", daemon=True).start()
+        log.info("Listening on http://%s:%d", host, server.server_port)
+        try:
+            yield
+        finally:
+            server.shutdown()
+
+
+class _Server(ThreadingHTTPServer):
+    def __init__(self, daemon: "Daemon", host: str, port: int) -> None:
+        self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        self.screener = daemon
+        self.rendering = threading.Lock()
+        super().__init__((host, port), _Handler)
+
+    def handle_error(self, *_: Any) -> None:
+        # A client that hangs up is no news.
+        if not isinstance(sys.exception(), OSError):
+            log.exception("An HTTP request failed.")
+
+
+class _Handler(BaseHTTPRequestHandler):
+    server: _Server
+    timeout = 10
+
+    def do_GET(self) -> None:
+        daemon = self.server.screener
+        try:
+            match self.path.partition("?")[0]:
+                case "/healthz":
+                    faults = daemon.faults()
+                    status = HTTPStatus.SERVICE_UNAVAILABLE if faults else HTTPStatus.OK
+                    self._say(status, "\n".join(faults) or "ok")
+                case "/metrics":
+                    body = prometheus.render(read_status(daemon.database), daemon.runner.screened)
+                    self._reply(HTTPStatus.OK, body, CONTENT_TYPE_LATEST)
+                case "/":
+                    from screener.reports.page import render_store  # Costs memory until wanted.
+
+                    with self.server.rendering:
+                        page = render_store(daemon.database)
+                    self._reply(HTTPStatus.OK, page.encode(), "text/html; charset=utf-8")
+                case _:
+                    self._say(HTTPStatus.NOT_FOUND, "Try /, /healthz or /metrics.")
+        except ScreenerError as error:
+            self._say(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
+
+    def do_POST(self) -> None:
+        self._say(*self._receive_webhook())
+
+    def _receive_webhook(self) -> tuple[HTTPStatus, str]:
+        """A webhook is only a hint to poll early, so nothing else in it is believed."""
+        if self.path.partition("?")[0] != "/webhook":
+            return HTTPStatus.NOT_FOUND, "Hub webhooks go to /webhook."
+        secret = os.environ.get(SECRET_VARIABLE, "").strip()
+        if not secret:
+            return HTTPStatus.FORBIDDEN, f"Set {SECRET_VARIABLE} to receive webhooks."
+        length = self.headers.get("Content-Length", "")
+        if not length.isdecimal() or len(length) > 9 or int(length) > MAX_BODY_BYTES:
+            limit = f"Send a Content-Length of at most {MAX_BODY_BYTES:,}."
+            return HTTPStatus.REQUEST_ENTITY_TOO_LARGE, limit
+        body = self.rfile.read(int(length))
+        given = self.headers.get("X-Webhook-Secret", "")
+        if not hmac.compare_digest(given.encode(), secret.encode()):
+            return HTTPStatus.FORBIDDEN, "X-Webhook-Secret is missing or wrong."
+        try:
+            repo = json.loads(body)["repo"]
+            name, is_model = str(repo["name"]), repo.get("type", "model") == "model"
+        except (ValueError, KeyError, TypeError, RecursionError):
+            return HTTPStatus.BAD_REQUEST, "Expected a Hub webhook's JSON, with repo.name."
+        if is_model and self.server.screener.poll_early(name):
+            return HTTPStatus.ACCEPTED, "Polling."
+        return HTTPStatus.OK, "That repo is not watched."
+
+    def _say(self, status: HTTPStatus, text: str) -> None:
+        self._reply(status, f"{text}\n".encode(), "text/plain; charset=utf-8")
+
+    def _reply(self, status: HTTPStatus, body: bytes, content_type: str) -> None:
+        self.send_response(status)
+        self.send_header("Content-Type", content_type)
+        self.send_header("Content-Length", str(len(body)))
+        self.send_header("X-Content-Type-Options", "nosniff")
+        self.end_headers()
+        self.wfile.write(body)
+
+    def log_message(self, *_: Any) -> None:
+        """Probes and scrapes would drown the log."""

@@ -1,0 +1,62 @@
+"""From a command line and perhaps a config file to a running daemon."""
+
+import logging
+from collections.abc import Mapping, Sequence
+from contextlib import closing
+from pathlib import Path
+from typing import Any
+
+from screener.core.errors import UsageError
+from screener.core.userfiles.schema import validate
+from screener.daemon import logs
+from screener.daemon.config import DEFAULT_PATH, Config, Entry, Settings, load_config
+from screener.daemon.daemon import Daemon
+from screener.daemon.signals import run_until_signalled
+from screener.db.database import Database
+
+log = logging.getLogger(__name__)
+
+
+def configure(path: Path | None, options: Mapping[str, Any]) -> Config:
+    """The file, if there is one, with each option that was given in place of its value."""
+    path = path or (DEFAULT_PATH if DEFAULT_PATH.exists() else None)
+    config = load_config(path) if path else Config()
+    given = validate(Config, {key: value for key, value in options.items() if value}, "Options")
+    changes = {key: getattr(given, key) for key in given.model_fields_set}
+    if "resources" in changes:
+        limits = given.resources.model_dump(exclude_unset=True)
+        changes["resources"] = config.resources.model_copy(update=limits)
+    config = config.model_copy(update=changes | _merged_mappings(config, changes))
+    shared = {key: value for key, value in changes.items() if key in Settings.model_fields}
+    entries = [e.model_copy(update=shared | _merged_mappings(e, shared)) for e in config.watch]
+    if not entries:
+        raise UsageError(
+            f"{path} has no watch entries. Add one, or pass --dir, --org or --repo."
+            if path
+            else "There is nothing to watch. Pass --dir, --org or --repo, or run `screener init`."
+        )
+    return config.model_copy(update={"watch": entries})
+
+
+def launch(config: Config, *, once: bool, retry: bool) -> None:
+    logs.configure(config.log_format)
+    path = None if str(config.database) == ":memory:" else config.database.expanduser()
+    if path:
+        _keep_out_of_watched_folders(path, config.watch, "database" in config.model_fields_set)
+    with closing(Database(path)) as database:
+        daemon = Daemon(config, database, once=once)
+        run_until_signalled(lambda: daemon.run(retry=retry), daemon.stop, finite=once)
+
+
+def _merged_mappings(settings: Settings, changes: Mapping[str, Any]) -> dict[str, Any]:
+    return {k: getattr(settings, k) | v for k, v in changes.items() if isinstance(v, dict)}
+
+
+def _keep_out_of_watched_folders(database: Path, entries: Sequence[Entry], chosen: bool) -> None:
+    """A write changes a folder's time, and Trainer rotates its checkpoints by that."""
+    for entry in entries:
+        if entry.dir and database.resolve().is_relative_to(entry.dir.resolve()):
+            problem = f"The database {database} is inside the watched folder {entry.dir.resolve()}."
+            if not chosen:
+                raise UsageError(f"{problem} Pass --db with a path outside it.")
+            log.warning("%s It is safer outside.", problem)

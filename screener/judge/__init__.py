@@ -1,0 +1,1 @@
+"""A run's measurements and a policy in, judgements out. Nothing here reads or stores."""

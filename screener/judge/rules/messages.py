@@ -1,0 +1,47 @@
+"""Fills the placeholders of a rule's text. Unlike ``str.format``, it reaches no attribute."""
+
+import re
+from collections.abc import Callable
+from string import Formatter
+
+from screener.judge.rules.conditions import Value
+from screener.judge.rules.names import Name
+
+_PLACEHOLDER = re.compile(r"(\w+)\.(\w+)")
+_NUMBER_FORMAT = re.compile(r"\+?,?(\.\d{1,2})?[efg%]?")
+
+
+def names_in(template: str) -> list[Name]:
+    """Raises ValueError, with the fix, for a placeholder that could not be filled."""
+    try:
+        parts = list(Formatter().parse(template))
+    except ValueError as error:
+        raise ValueError(f"{error}. Write {{{{ and }}}} for plain braces.") from error
+    names = []
+    for _, field, spec, conversion in parts:
+        if field is None:
+            continue
+        match = _PLACEHOLDER.fullmatch(field.strip())
+        if not match or conversion:
+            raise ValueError(f"{{{field}}} is not a placeholder. Write one like {{now.step}}.")
+        if not _NUMBER_FORMAT.fullmatch(spec or ""):
+            raise ValueError(f"{spec!r} is not a number format. Write one like .3f or .0%.")
+        names.append(Name(match[1].lower(), match[2].lower()))
+    return names
+
+
+def fill(template: str, look_up: Callable[[Name], Value]) -> str:
+    pieces = []
+    for text, field, spec, _ in Formatter().parse(template):
+        pieces.append(text)
+        if field is not None:
+            pieces.append(_spell(look_up(Name(*field.strip().lower().split("."))), spec))
+    return "".join(pieces).strip()
+
+
+def _spell(value: Value, spec: str | None) -> str:
+    if value is None:
+        return "unknown"
+    if isinstance(value, str | bool):
+        return str(value)
+    return format(float(value), spec or (",.0f" if value == int(value) else ".4g"))

@@ -1,0 +1,1 @@
+"""What the embedding matrices show without a forward pass."""

@@ -1,0 +1,197 @@
+"""The zero-forward-pass metrics: ε, capacity and the dispersion gap."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, replace
+
+import numpy as np
+from numpy.typing import NDArray
+
+from screener.checkpoints.checkpoint import Checkpoint
+from screener.checkpoints.tensor import Tensor
+from screener.checkpoints.vocabulary import Vocabulary
+from screener.measure.embeddings.domains import MIN_TOKENS, TokenDomain
+from screener.measure.embeddings.exact import survey_exactly
+from screener.measure.embeddings.sampled import survey_sample
+from screener.measure.embeddings.sampling import RowSample, rows_per_block, spread_blocks
+from screener.measure.embeddings.survey import Request, Survey
+from screener.measure.geometry.capacity import LOW_EPSILON, capacity_log10
+from screener.measure.geometry.estimates import Estimate, cosine_histogram
+from screener.measure.geometry.gram import CpuGram, NewGram
+from screener.measure.geometry.moments import Cosines
+from screener.measure.geometry.rows import has_direction, normalize
+from screener.measure.metrics import geometric
+from screener.measure.readings import Readings
+from screener.measure.tensors.nonfinite import record_nonfinite
+
+
+@dataclass(frozen=True)
+class EmbeddingMetrics:
+    readings: Readings
+    input_sample: RowSample | None
+    output_sample: RowSample | None
+    cosine_histogram: tuple[int, ...]
+
+
+def measure_embeddings(
+    checkpoint: Checkpoint,
+    domains: Mapping[str, TokenDomain],
+    *,
+    sampled: bool,
+    new_gram: NewGram = CpuGram,
+    seed: int = 0,
+) -> EmbeddingMetrics:
+    embeddings, vocabulary = checkpoint.embeddings, checkpoint.vocabulary
+    matrices = {"output": embeddings.output, "input": embeddings.input}
+    block_rows = _block_rows(checkpoint, sampled)
+
+    surveys: dict[Tensor, Survey] = {}
+    for role, matrix in matrices.items():
+        if matrix is not None and matrix not in surveys:
+            has_token = _has_token(matrix, vocabulary)
+            blocks = spread_blocks(np.flatnonzero(has_token), block_rows, seed)
+            members = _members(matrix, vocabulary, domains) if role == "output" else {}
+            request = Request(matrix, has_token, blocks, role == "output", members)
+            estimate = sampled and len(request.blocks) > 1
+            surveys[matrix] = (
+                survey_sample(request) if estimate else survey_exactly(request, new_gram)
+            )
+
+    recorder = _Recorder(Readings(), sampled)
+    recorder.nonfinite(surveys)
+    for role, matrix in matrices.items():
+        if matrix is not None:
+            recorder.matrix(role, surveys[matrix], width=matrix.shape[1])
+    head = surveys[embeddings.output] if embeddings.output else None
+    if head:
+        recorder.head(head)
+    if head and vocabulary:
+        recorder.gaps(head, domains, vocabulary)
+    _explain_the_rest(recorder.readings, checkpoint, domains)
+
+    return EmbeddingMetrics(
+        recorder.readings,
+        surveys[embeddings.input].sample if embeddings.input else None,
+        head.sample if head else None,
+        cosine_histogram(normalize(head.sample.rows.copy())) if head else (),
+    )
+
+
+def _block_rows(checkpoint: Checkpoint, sampled: bool) -> int:
+    embeddings = checkpoint.embeddings
+    matrices = {matrix for matrix in (embeddings.input, embeddings.output) if matrix is not None}
+    if not sampled:  # Every row is read anyway, so the sample costs nothing.
+        return rows_per_block(matrices, math.inf)
+    # Attention masks, which only older saves hold, must not give a tune other rows than its base.
+    tensors = set(checkpoint.weights.tensors.values())
+    return rows_per_block(matrices, sum(t.size for t in tensors if len(t.shape) < 4))
+
+
+def _has_token(matrix: Tensor, vocabulary: Vocabulary | None) -> NDArray[np.bool_]:
+    """With no vocabulary to tell padding by, every row counts."""
+    has_token = np.full(matrix.shape[0], vocabulary is None)
+    if vocabulary:
+        ids = np.fromiter(vocabulary.tokens, np.int64)
+        has_token[ids[ids < len(has_token)]] = True
+    return has_token
+
+
+def _members(
+    matrix: Tensor, vocabulary: Vocabulary | None, domains: Mapping[str, TokenDomain]
+) -> dict[str, list[int]]:
+    if vocabulary is None:
+        return {}
+    return {
+        name: [token for token in domain.token_ids(vocabulary) if token < matrix.shape[0]]
+        for name, domain in domains.items()
+    }
+
+
+@dataclass(frozen=True)
+class _Recorder:
+    readings: Readings
+    error_bars: bool
+    """At depth ``sample`` a matrix small enough to read whole still gets one, of zero."""
+
+    def nonfinite(self, surveys: Mapping[Tensor, Survey]) -> None:
+        if surveys:
+            counts = {matrix.name: survey.nonfinite_values for matrix, survey in surveys.items()}
+            record_nonfinite(self.readings, counts)
+
+    def matrix(self, role: str, survey: Survey, width: int) -> None:
+        norms, sampled = survey.norms, survey.sampled
+        if self.readings.get("width") is None:
+            self.readings.record("width", width)
+        if len(norms):
+            self.readings.record(f"{role}_zero_share", np.mean(norms == 0), sampled=sampled)
+        if len(finite := norms[np.isfinite(norms)]):
+            self.readings.record(f"{role}_row_norm", np.median(finite), sampled=sampled)
+        if survey.raw.cosines:
+            epsilon = survey.raw.cosines.epsilon
+            self._estimate(f"{role}_epsilon", epsilon)
+            self._capacity(f"{role}_capacity_log10", epsilon, width)
+
+    def head(self, survey: Survey) -> None:
+        share = np.count_nonzero(has_direction(survey.norms)) / max(len(survey.norms), 1)
+        scored = round(share * survey.rows_with_token)
+        self.readings.record("scored_rows", scored, sampled=survey.sampled)
+        if raw := survey.raw.cosines:
+            self._estimate("output_cosine_mean", raw.mean)
+            self._estimate("output_cosine_std", raw.std)
+        if centered := survey.centered.cosines:
+            self._estimate("output_epsilon_centered", centered.epsilon)
+            directions = Cosines(centered.mean.value, centered.std.value).directions(scored)
+            self.readings.record("output_directions", directions, sampled=survey.sampled)
+        elif raw:
+            self.readings.record("output_directions", 0, sampled=survey.sampled)
+
+    def gaps(self, head: Survey, domains: Mapping[str, TokenDomain], tokens: Vocabulary) -> None:
+        for suffix, geometry in (("", head.raw), ("_centered", head.centered)):
+            for name, gap in geometry.gaps.items():
+                self._estimate(f"gap_{name}{suffix}", gap, domains[name].digest, tokens.family)
+
+    def _capacity(self, name: str, epsilon: Estimate, width: int) -> None:
+        capacity = capacity_log10(epsilon.value, width)
+        if capacity is None:
+            self.readings.skip([name], f"defined only for ε below {LOW_EPSILON}")
+            return
+        estimate = Estimate(capacity)
+        if epsilon.stderr is not None:
+            lower = capacity_log10(epsilon.value - epsilon.stderr, width) or capacity
+            estimate = replace(estimate, stderr=abs(capacity - lower))
+        self._estimate(name, estimate)
+
+    def _estimate(
+        self, name: str, estimate: Estimate, reference: str = "", tokenizer: str = ""
+    ) -> None:
+        sampled = estimate.stderr is not None
+        self.readings.record(
+            name,
+            estimate.value,
+            stderr=(estimate.stderr or 0.0) if self.error_bars else None,
+            reference=reference,
+            tokenizer=tokenizer,
+            sampled=sampled,
+        )
+
+
+def _explain_the_rest(
+    readings: Readings, checkpoint: Checkpoint, domains: Mapping[str, TokenDomain]
+) -> None:
+    """The first reason given for a metric stands, so the most specific comes first."""
+    embeddings, vocabulary = checkpoint.embeddings, checkpoint.vocabulary
+    gaps = {name: [f"gap_{name}", f"gap_{name}_centered"] for name in domains}
+    inputs = [metric.name for metric in geometric.METRICS if metric.name.startswith("input_")]
+    outputs = [metric.name for metric in geometric.METRICS if metric.name.startswith("output_")]
+    outputs += ["scored_rows", *(metric for pair in gaps.values() for metric in pair)]
+
+    if embeddings.output is None:
+        readings.skip(outputs, embeddings.no_output)
+    if embeddings.input is None:
+        readings.skip([*inputs, "width", "nonfinite_values"], embeddings.no_input)
+    for name, domain in domains.items():
+        if vocabulary is None:
+            readings.skip(gaps[name], checkpoint.no_vocabulary)
+        elif len(domain.token_ids(vocabulary)) < MIN_TOKENS:
+            readings.skip(gaps[name], f"fewer than {MIN_TOKENS} {name} words are single tokens")
+    readings.skip([*inputs, *outputs], "too few rows are finite, non-zero and distinct")

@@ -1,0 +1,123 @@
+"""Compares the stored tensors with the config, from headers alone.
+
+The less is known of a model's family, the less is demanded of it, since a false alarm is critical.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Iterator, Mapping
+
+from screener.checkpoints import config as configs
+from screener.checkpoints.checkpoint import Checkpoint
+from screener.checkpoints.config import Config
+from screener.checkpoints.matrices import module_of, stored_names
+from screener.measure.faults.blueprints import Blueprint, blueprint
+from screener.measure.faults.modules import ABSENT, Mismatch, Modules
+
+_MAX_LAYERS = 10_000  # Keeps an absurd config from costing time; real models have under 200.
+_PROJECTION = re.compile(r"self_attn\.[qkv]_proj")
+_BLOCK_NORM = re.compile(r"(input|post_attention|(pre|post)_feedforward)_layernorm")
+_FIRST_LAYER_ONLY = "relative_attention_bias"
+# Families without a blueprint, in which all the layers of a stack are alike.
+_UNIFORM = frozenset({
+    "bart", "bert", "bloom", "codegen", "deberta-v2", "distilbert", "electra", "falcon", "glm4",
+    "gpt_bigcode", "gpt_neo", "gptj", "marian", "mbart", "mpt", "mt5", "olmo",
+    "opt", "phi", "roberta", "starcoder2", "t5", "xglm", "xlm-roberta",
+})  # fmt: skip
+
+
+def mismatches(checkpoint: Checkpoint) -> list[Mismatch]:
+    weights, config = checkpoint.weights, checkpoint.config
+    modules = Modules(weights.tensors)
+    source, head = stored_names(weights.tensors, config)
+    plan = blueprint(config)
+    # The text model's tensors lie beside its input matrix, whatever it is nested in.
+    prefix = "".join(module_of(source).rpartition(".")[:2]) if source else ""
+    if plan and len(configs.sections(config)) == 1:
+        found = [*_against_blueprint(modules, plan, prefix if source else None, head, config)]
+    elif plan:
+        # Multimodal classes rename parts of the text model on saving, so absence proves nothing.
+        found = [*_against_blueprint(modules, plan, prefix, head, config)]
+        found = [mismatch for mismatch in found if mismatch.fault != ABSENT]
+        found += _against_sizes(modules, prefix, config)
+    else:
+        found = [
+            *_vocabulary_rows(modules, source, config),
+            *_against_sizes(modules, prefix, config),
+        ]
+        if configs.model_type(config) in _UNIFORM and not config.get("pruned_heads"):
+            found += _against_other_layers(modules, config)
+    # What a lost or cut file held is reported with that file.
+    partial = weights.truncated or weights.missing
+    by_name = {m.name: m for m in reversed(found) if not (partial and m.fault == ABSENT)}
+    return [*reversed(by_name.values())]
+
+
+def _against_blueprint(
+    modules: Modules, plan: Blueprint, prefix: str | None, head: str | None, config: Config
+) -> Iterator[Mismatch]:
+    """``prefix`` is None if no input matrix is stored."""
+    head_serves = prefix is None and head is not None and configs.ties_head(config) is not False
+    if prefix is None:
+        prefix = "" if plan.stack in modules.stacks else plan.prefix
+    foreign = prefix not in ("", plan.prefix) and "language_model" not in prefix
+    if foreign and configs.needs_head(config) and len(configs.sections(config)) == 1:
+        yield Mismatch(f"{prefix}*", f"will not load, since names must start {plan.prefix}")
+    if not head_serves:
+        yield from modules.compare(prefix + plan.matrix, plan.matrix_shape)
+    if head:
+        yield from modules.compare(module_of(head), plan.matrix_shape)
+    for module, shape in plan.outside.items():
+        yield from modules.compare(prefix + module, shape)
+
+    stack = prefix + plan.stack
+    layers = modules.stacks.get(stack, {})
+    count = _layer_count(config) or len(layers)
+    norms = {name for names in layers.values() for name in names if _BLOCK_NORM.fullmatch(name)}
+    expected = {**plan.layer, **dict.fromkeys(sorted(norms), plan.matrix_shape[1:])}
+    yield from _absent_layers(stack, layers, count)
+    for number in sorted(layers):
+        if number >= count:
+            yield Mismatch(f"{stack}.{number}", f"is stored, but the config has {count} layers")
+            continue
+        for module, shape in expected.items():
+            yield from modules.compare(f"{stack}.{number}.{module}", shape)
+
+
+def _against_other_layers(modules: Modules, config: Config) -> Iterator[Mismatch]:
+    for stack, layers in modules.stacks.items():
+        if len(modules.stacks) == 1 and "decoder_layers" not in config:
+            yield from _absent_layers(stack, layers, _layer_count(config))
+        for name in sorted(set().union(*layers.values())):
+            members = [f"{stack}.{number}.{name}" for number in sorted(layers)]
+            shapes = Counter(w.shape for m in members if (w := modules.plain_weight(m)) and w.size)
+            if shapes and not name.endswith(_FIRST_LAYER_ONLY):
+                for member in members:
+                    yield from modules.compare(member, shapes.most_common(1)[0][0])
+
+
+def _against_sizes(modules: Modules, prefix: str, config: Config) -> Iterator[Mismatch]:
+    """What holds in every family: no layer is skipped, and attention reads the whole width."""
+    stack, width = f"{prefix}layers", configs.size(configs.sections(config)[-1], "hidden_size")
+    layers = modules.stacks.get(stack, {})
+    yield from _absent_layers(stack, layers, min(_layer_count(config), max(layers, default=0)))
+    for number, names in sorted(layers.items()):
+        for name in sorted(filter(_PROJECTION.fullmatch, names)):
+            yield from modules.compare(f"{stack}.{number}.{name}", (None, width))
+
+
+def _vocabulary_rows(modules: Modules, source: str | None, config: Config) -> Iterator[Mismatch]:
+    """Some families keep rows of their own past ``vocab_size``; none has fewer."""
+    rows = configs.size(config, "vocab_size")
+    if source and rows and (matrix := modules.plain_weight(module_of(source))) and matrix.shape:
+        exact = configs.model_type(config) in _UNIFORM and "auto_map" not in config
+        if exact or matrix.shape[0] < rows:
+            yield from modules.compare(module_of(source), (rows, None))
+
+
+def _absent_layers(stack: str, layers: Mapping[int, object], count: int) -> Iterator[Mismatch]:
+    return (Mismatch(f"{stack}.{n}", ABSENT) for n in range(count) if n not in layers)
+
+
+def _layer_count(config: Config) -> int:
+    return min(configs.size(configs.sections(config)[-1], "num_hidden_layers") or 0, _MAX_LAYERS)

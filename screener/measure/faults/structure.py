@@ -1,0 +1,68 @@
+"""Faults that show in the files' headers: what is stored, under which name, in which shape."""
+
+from screener.checkpoints.checkpoint import Checkpoint
+from screener.checkpoints.formats.peft_config import merges_plainly
+from screener.checkpoints.matrices import stored_matrices, unwrapped, wrappers_in
+from screener.checkpoints.tensor import Tensor
+from screener.measure.faults.adapters import misfits
+from screener.measure.faults.counts import record_names
+from screener.measure.faults.shapes import mismatches
+from screener.measure.readings import Readings
+
+
+def check_structure(checkpoint: Checkpoint, readings: Readings) -> None:
+    weights = checkpoint.weights
+    cut = [f"{name} ({shortfall})" for name, shortfall in weights.truncated.items()]
+    record_names(readings, "truncated_files", cut)
+    record_names(readings, "missing_files", weights.missing)
+    record_names(readings, "shadowed_weight_sets", weights.shadowed)
+
+    ungathered = _ungathered(checkpoint)
+    spelled = [f"{tensor.name} has shape {list(tensor.shape)}" for tensor in ungathered]
+    record_names(readings, "ungathered_tensors", spelled)
+    _check_wrappers(checkpoint, readings)
+
+    adapter = weights.adapter
+    base = adapter.base if adapter and merges_plainly(adapter.config) else None
+    if adapter and base and not (base.truncated or base.missing):
+        record_names(readings, "mismatched_tensors", [*misfits(adapter, base)])
+    elif adapter or not weights.loads_by_name:
+        reason = "only a transformers folder, or LoRA over a whole base, has shapes to go by"
+        readings.skip(["mismatched_tensors"], reason)
+    else:
+        reported = {unwrapped(tensor.name) for tensor in ungathered}
+        found = [f"{name} {how}" for name, how in mismatches(checkpoint) if name not in reported]
+        record_names(readings, "mismatched_tensors", found)
+
+
+def _ungathered(checkpoint: Checkpoint) -> list[Tensor]:
+    """ZeRO-3 leaves placeholders of shape [0]; FSDP leaves each rank's flat slice."""
+    weights = checkpoint.weights
+    tensors = weights.adapter.tensors if weights.adapter else weights.tensors
+    matrices = stored_matrices(tensors, checkpoint.config)
+    return [
+        tensor
+        for name, tensor in tensors.items()
+        if tensor.is_float
+        and len(tensor.shape) == 1
+        and (
+            (not tensor.size and name.endswith((".weight", "_A", "_B")))
+            or name.endswith(("_proj.weight", "_flat_param"))
+            or tensor in matrices
+        )
+    ]
+
+
+def _check_wrappers(checkpoint: Checkpoint, readings: Readings) -> None:
+    weights = checkpoint.weights
+    if weights.adapter:
+        names = [name.replace("base_model.model.", "", 1) for name in weights.adapter.tensors]
+    else:
+        names = list(weights.tensors)
+    wrapped = [found for name in names if (found := wrappers_in(name))]
+    if weights.adapter:  # peft puts the adapter's name in on loading, even if it is there already.
+        wrapped += [[".default."] for n in names if ".default." in n and not wrappers_in(n)]
+    prefixes = " and ".join(sorted({prefix for found in wrapped for prefix in found}))
+    readings.record("wrapped_tensors", len(wrapped), evidence=prefixes)
+    by_name = weights.loads_by_name or weights.adapter is not None
+    readings.record("unloadable_tensors", len(wrapped) if by_name else 0, evidence=prefixes)

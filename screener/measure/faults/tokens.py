@@ -1,0 +1,160 @@
+"""Faults of single tokens: one that has no row, and one whose rows never trained."""
+
+import math
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from numpy.typing import NDArray
+
+from screener.checkpoints import config as configs
+from screener.checkpoints.checkpoint import Checkpoint
+from screener.checkpoints.provenance import is_published_base
+from screener.checkpoints.tensor import Tensor
+from screener.checkpoints.vocabulary import Role, Vocabulary
+from screener.measure.embeddings.sampling import RowSample, read_rows
+from screener.measure.faults.counts import record_names
+from screener.measure.geometry.rows import Rows
+from screener.measure.readings import Readings
+
+_WITHOUT_ROWS = ("tokens_without_rows", "used_tokens_without_rows")
+_UNTRAINED = ("untrained_used_tokens", "untrained_added_tokens", "idle_chat_template")
+_ANNEXES = (".additional_embedding.weight", ".new_embedding")
+_MAX_READ = 128
+_ORDINARY_ROWS = 256
+
+# A token that is merely rare keeps the noise it was drawn with: in tiny runs, one that never
+# occurred stayed 0.08 spacings or more from its nearest neighbour, and 0.7 from the mean.
+_TWIN = 0.02
+_AT_MEAN = 0.05  # Looser, because the mean is that of a sample.
+_EMPTY_INPUT = 0.01
+# Where both matrices point the same way, weaker signs are enough.
+_FAINT_INPUT, _NEAR_TWIN = 0.05, 0.1
+
+
+@dataclass(frozen=True)
+class TokenRows:
+    """How one token's rows stand among ordinary rows. Each is near 1 for a trained token."""
+
+    input_norm: float
+    """Over the median norm."""
+    to_twin: float
+    """From its output row to the nearest other, over the usual distance between neighbours."""
+    to_mean: float
+    """From its output row to the mean row, where a resize puts it, on the same scale."""
+
+
+def check_tokens(
+    checkpoint: Checkpoint,
+    input_sample: RowSample | None,
+    output_sample: RowSample | None,
+    readings: Readings,
+) -> None:
+    vocabulary, embeddings = checkpoint.vocabulary, checkpoint.embeddings
+    if vocabulary is None or embeddings.input is None:
+        readings.skip(_WITHOUT_ROWS + _UNTRAINED, checkpoint.no_vocabulary or embeddings.no_input)
+        return
+    _check_overflow(vocabulary, embeddings.input.shape[0] + _annexed_rows(checkpoint), readings)
+    if not (embeddings.output and input_sample and output_sample):
+        readings.skip(_UNTRAINED, embeddings.no_output)
+        return
+
+    # Nothing is predicted from padding, and the start token is never predicted.
+    used = [t for t, role in vocabulary.in_use.items() if role in (Role.END, Role.CHAT)]
+    newest = sorted(vocabulary.added.difference(used), reverse=True)
+    count = min(embeddings.input.shape[0], embeddings.output.shape[0])
+    chosen = [token for token in (*used, *newest) if token < count][:_MAX_READ]
+    found = describe_rows(chosen, embeddings.input, embeddings.output, input_sample, output_sample)
+    if found is None:
+        readings.skip(_UNTRAINED, "the ordinary rows are too few or too alike to compare with")
+        return
+    padding = [section.get("pad_token_id") for section in configs.sections(checkpoint.config)]
+    is_trained, is_tied = readings.get("untrained") == 0, embeddings.output is embeddings.input
+    untrained = [
+        token
+        for token, rows in found.items()
+        if _is_untrained(rows, vocabulary.in_use.get(token), is_padding=token in padding)
+        or (is_trained and token in used and _never_predicted(rows, is_tied))
+    ]
+    in_use = [token for token in untrained if token in used]
+    added = [token for token in untrained if token in vocabulary.added]
+    record_names(readings, "untrained_used_tokens", _spell(vocabulary, in_use))
+    record_names(readings, "untrained_added_tokens", _spell(vocabulary, added))
+    template_only = {vocabulary.in_use[token] for token in in_use} == {Role.CHAT}
+    readings.record("idle_chat_template", template_only and is_published_base(checkpoint.folder))
+
+
+def describe_rows(
+    tokens: Sequence[int], source: Tensor, head: Tensor, inputs: RowSample, outputs: RowSample
+) -> dict[int, TokenRows] | None:
+    """None if the samples give no scale to measure by."""
+    if not tokens:
+        return {}
+    ordinary_inputs, ordinary = _ordinary(inputs, tokens), _ordinary(outputs, tokens)
+    if min(len(ordinary_inputs), len(ordinary)) < 2:
+        return None
+    usual_norm = np.median(np.linalg.norm(ordinary_inputs, axis=1))
+    spacing = np.median(_to_nearest(ordinary))
+    if not (usual_norm > 0 and spacing > 0):
+        return None
+
+    own_inputs = read_rows(source, tokens)
+    own = own_inputs.rows if head is source else read_rows(head, tokens).rows
+    with np.errstate(all="ignore"):
+        norms = np.linalg.norm(own_inputs.rows, axis=1) / usual_norm
+        to_twin = _to_nearest(np.concatenate([own, ordinary]))[: len(own)] / spacing
+        to_mean = np.linalg.norm(own - outputs.rows.mean(axis=0), axis=1) / spacing
+    columns = zip(norms.tolist(), to_twin.tolist(), to_mean.tolist(), strict=True)
+    return dict(zip(own_inputs.ids.tolist(), (TokenRows(*c) for c in columns), strict=True))
+
+
+def _annexed_rows(checkpoint: Checkpoint) -> int:
+    """Idefics and Molmo keep the rows of their added tokens in a second matrix."""
+    tensors = checkpoint.weights.tensors
+    return sum(t.shape[0] for name, t in tensors.items() if name.endswith(_ANNEXES) and t.shape)
+
+
+def _check_overflow(vocabulary: Vocabulary, rows: int, readings: Readings) -> None:
+    past = [token for token in vocabulary.tokens if token >= rows]
+    used = {token for token in past if token in vocabulary.in_use or token not in vocabulary.added}
+    past.sort(key=lambda token: (token not in vocabulary.in_use, token))
+    for metric, tokens in zip(_WITHOUT_ROWS, (past, sorted(used)), strict=True):
+        record_names(readings, metric, _spell(vocabulary, tokens))
+
+
+def _is_untrained(rows: TokenRows, role: str | None, is_padding: bool) -> bool:
+    if rows.to_twin < _TWIN:
+        return True
+    # nn.Embedding holds the padding row at zero on purpose, and many models pad with the end token.
+    if is_padding:
+        return False
+    if rows.input_norm < _FAINT_INPUT and min(rows.to_twin, rows.to_mean) < _NEAR_TWIN:
+        return True
+    # Nothing need ever follow the end token, so its input row may rightly be empty.
+    return rows.to_mean < _AT_MEAN or (rows.input_norm < _EMPTY_INPUT and role != Role.END)
+
+
+def _never_predicted(rows: TokenRows, is_tied: bool) -> bool:
+    """Once training is under way, even a padding token's output row moves if text holds it."""
+    return rows.to_mean < _AT_MEAN or (is_tied and rows.input_norm < _EMPTY_INPUT)
+
+
+def _ordinary(sample: RowSample, but: Sequence[int]) -> NDArray[np.float64]:
+    places = np.flatnonzero(~np.isin(sample.ids, but))
+    rows = sample.rows[places[:: math.ceil(len(places) / _ORDINARY_ROWS) or 1]]
+    return rows[np.isfinite(rows).all(axis=1)].astype(np.float64)
+
+
+def _to_nearest(rows: Rows | NDArray[np.float64]) -> NDArray[np.float64]:
+    """Each row's distance to the nearest other; NaN for a row that is not finite."""
+    wide = rows.astype(np.float64)
+    products = wide @ wide.T
+    squares = products.diagonal()
+    distances = squares[:, None] + squares - 2 * products
+    np.fill_diagonal(distances, np.nan)
+    return np.sqrt(np.fmin.reduce(distances, axis=1).clip(min=0))  # type: ignore[no-any-return]
+
+
+def _spell(vocabulary: Vocabulary, tokens: Iterable[int]) -> list[str]:
+    roles = {token: f", {role}" for token, role in vocabulary.in_use.items()}
+    return [f"{vocabulary.tokens[t][:40]} (id {t}{roles.get(t, '')})" for t in tokens]

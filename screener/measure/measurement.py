@@ -1,0 +1,74 @@
+"""What is learned from one checkpoint alone."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from datetime import datetime
+
+from screener.core.depth import Depth
+from screener.core.location import Location
+from screener.measure.readings import Readings
+
+
+@dataclass(frozen=True)
+class Signature:
+    """Enough of the weights to compare two checkpoints after rotation has deleted one."""
+
+    files_digest: str | None = None
+    """Of the weights files' published SHA-256s. Hub only, at every depth, with no download."""
+    tensors_digest: str | None = None
+    """Of every tensor's content, from depth ``weights``."""
+    tensor_digests: Mapping[str, Mapping[str, int]] = field(default_factory=dict)
+    """File name → tensor name → unsigned 64-bit content hash, from depth ``weights``."""
+    sketches: Mapping[str, tuple[float, ...]] = field(default_factory=dict)
+    """Linear projections, so ‖a − b‖ of two sketches estimates how far those weights moved.
+
+    A key is ``part:layout digest``; only equal keys compare. The parts are ``body``,
+    ``input_rows`` and ``added_input_rows``.
+    """
+
+
+@dataclass(frozen=True)
+class Description:
+    """What a checkpoint says about itself."""
+
+    layout: str = ""
+    architecture: str | None = None
+    parameters: int | None = None
+    tokenizer_family: str | None = None
+    declared_base: str | None = None
+    """The target that its config, adapter config or model card names as its base."""
+    finished: bool | None = None
+    """Whether training had ended when it was saved; None if it does not say."""
+    cosine_histogram: tuple[int, ...] = ()
+    """Counts of cosines between sampled output rows, in equal bins from −1 to 1."""
+
+
+@dataclass(frozen=True)
+class Measurement:
+    """Everything learned from one checkpoint alone."""
+
+    location: Location
+    fingerprint: str
+    """Changes whenever a file that matters does. Equal on the Hub for equal content."""
+    recipe: str
+    """Digest of what was asked for: the depth, the domains and the reference text."""
+    depth: Depth
+    """The depth that was reached, which is less than was asked for if the probe could not run."""
+    readings: Readings = field(default_factory=Readings)
+    description: Description = Description()
+    signature: Signature = Signature()
+    saved_at: datetime | None = None
+    bytes_read: int = 0
+    unreadable: str | None = None
+    """Why nothing could be measured."""
+
+    @property
+    def maybe_unfinished(self) -> bool:
+        """Whether this is also how a healthy checkpoint looks while it is being written."""
+        partial = self.readings.get("truncated_files") or self.readings.get("missing_files")
+        return bool(self.unreadable or partial)
+
+    @property
+    def worth_retrying(self) -> bool:
+        """Whether the same files might measure better on another try."""
+        return bool(self.unreadable or self.readings.get("probe_failed"))

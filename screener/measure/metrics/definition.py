@@ -1,0 +1,18 @@
+"""What describes a metric."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from screener.core.depth import Depth
+
+
+@dataclass(frozen=True)
+class Metric:
+    name: str
+    """May hold ``{domain}``, which stands for each domain in use."""
+    depth: Depth
+    """The shallowest depth that gives it."""
+    meaning: str
+    better: Literal["lower", "higher"] | None = None
+    version: int = 1
+    """Raised whenever the definition changes, so that old and new values are never compared."""

@@ -1,0 +1,16 @@
+"""Metrics of the forward pass."""
+
+from screener.core.depth import Depth
+from screener.measure.metrics.definition import Metric
+
+_PROBE = Depth.PROBE
+
+METRICS = (
+    Metric("hidden_dispersion", _PROBE, "distance between a sequence's final states", "higher"),
+    Metric("hidden_dispersion_across", _PROBE, "distance between last tokens' states", "higher"),
+    Metric("hidden_dispersion_standardized", _PROBE, "dispersion after z-scoring", "higher"),
+    Metric("rogue_share", _PROBE, "top dimension's share of the expected cosine", "lower"),
+    Metric("bits_per_byte_{domain}", _PROBE, "{domain} loss in bits per byte", "lower"),
+    Metric("nonfinite_outputs", _PROBE, "sequences whose states or loss are not finite", "lower"),
+    Metric("probe_failed", _PROBE, "1 if the forward pass crashed or ran out of memory", "lower"),
+)

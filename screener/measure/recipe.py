@@ -1,0 +1,82 @@
+"""What to measure. Two measurements of the same files under the same recipe are the same."""
+
+import hashlib
+import json
+from collections.abc import Mapping
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+
+from screener.core.depth import Depth
+from screener.core.errors import UsageError
+from screener.core.location import Location
+from screener.measure.embeddings.domains import BUILT_IN_DOMAINS, TokenDomain, load_token_domain
+from screener.measure.metrics import catalog
+from screener.measure.metrics.definition import Metric
+from screener.measure.probe.reference import ReferenceText, load_reference
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """Holds content and not paths, so that it can travel to a worker on another machine."""
+
+    depth: Depth
+    token_domains: Mapping[str, TokenDomain] = field(default_factory=BUILT_IN_DOMAINS.copy)
+    reference: Mapping[str, ReferenceText] = field(default_factory=dict)
+    input_tensor: str | None = None
+    output_tensor: str | None = None
+
+    @classmethod
+    def load(
+        cls,
+        depth: Depth,
+        *,
+        reference_text: Mapping[str, Path] | None = None,
+        domain_tokens: Mapping[str, Path] | None = None,
+        input_tensor: str | None = None,
+        output_tensor: str | None = None,
+    ) -> "Recipe":
+        """The built-in domains, with the user's files added to them or put in their place."""
+        reference_text, domain_tokens = reference_text or {}, domain_tokens or {}
+        for domain in (*reference_text, *domain_tokens):
+            catalog.check_domain_name(domain)
+        users = {domain: load_token_domain(path) for domain, path in domain_tokens.items()}
+        wants_text = depth is Depth.PROBE or reference_text
+        reference = load_reference(reference_text) if wants_text else {}
+        return cls(depth, BUILT_IN_DOMAINS | users, reference, input_tensor, output_tensor)
+
+    def with_probe(self) -> "Recipe":
+        return replace(self, depth=Depth.PROBE, reference=self.reference or load_reference({}))
+
+    @property
+    def metrics(self) -> list[Metric]:
+        """Every metric that a result must either give or list as unchecked."""
+        return catalog.expand(self.token_domains, self.reference or catalog.TEXT_DOMAINS)
+
+    def check_domain(self, domain: str | None) -> None:
+        known = sorted({*self.token_domains, *self.reference, *catalog.TEXT_DOMAINS})
+        if domain is not None and domain not in known:
+            raise UsageError(
+                f"Unknown domain {domain!r}. Use one of {', '.join(known)}, or define it with "
+                "reference text or domain tokens."
+            )
+
+    @cached_property
+    def digest(self) -> str:
+        texts = self.reference if self.depth is Depth.PROBE else {}
+        return _digest(
+            self.depth,
+            {name: domain.digest for name, domain in self.token_domains.items()},
+            {name: text.digest for name, text in texts.items()},
+            {m.name: m.version for m in catalog.METRICS if self.depth.reaches(m.depth)},
+            self.input_tensor,
+            self.output_tensor,
+        )
+
+    def digest_with(self, base: Location | None) -> str:
+        """The digest for a checkpoint that borrows a config, tokenizer or weights from its base."""
+        return _digest(self.digest, base and base.key)
+
+
+def _digest(*parts: object) -> str:
+    return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]

@@ -1,0 +1,1 @@
+"""Every tensor's values, read once."""

@@ -1,0 +1,125 @@
+"""Depth ``weights``: reads every tensor once for non-finite values, norms and content hashes."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from screener.checkpoints.checkpoint import Checkpoint
+from screener.checkpoints.tensor import Tensor
+from screener.measure.geometry.rows import row_norms
+from screener.measure.measurement import Signature
+from screener.measure.readings import Readings
+from screener.measure.tensors import sketches
+from screener.measure.tensors.nonfinite import record_nonfinite
+
+# A chunk stays in the CPU's cache through its four steps. A request fetches many at once.
+_CHUNK = sketches.LENGTH * 1024
+_CHUNKS_PER_REQUEST = 32
+_MAX_THREADS = 8
+# Each holds 4 kB until it is taken, and a large mixture of experts has over 100,000 tensors.
+_MAX_PENDING = 4096
+# Older checkpoints store attention masks, in which −inf is the intended value.
+_MASK_SUFFIXES = ("masked_bias", "mask")
+
+_Sketch = NDArray[np.float64]
+
+
+@dataclass(frozen=True)
+class _Scanned:
+    tensor: Tensor
+    digest: int
+    nonfinite: int
+    squared_norm: float
+
+
+def scan_weights(checkpoint: Checkpoint, readings: Readings, threads: int) -> Signature:
+    tensors = {tensor.name: tensor for tensor in checkpoint.weights.tensors.values()}
+    scanned, body, body_sketch = {}, [], np.zeros(sketches.LENGTH)
+    for scan, sketch in _scan_each(list(tensors.values()), threads):
+        scanned[scan.tensor.name] = scan
+        if _is_body(scan.tensor, checkpoint):
+            body.append(scan)
+            with np.errstate(invalid="ignore"):
+                body_sketch += sketch
+    if not scanned:
+        readings.skip(["nonfinite_tensors", "body_norm"], "there are no tensors")
+        return Signature()
+
+    nonfinite = {n: s.nonfinite for n, s in scanned.items() if not n.endswith(_MASK_SUFFIXES)}
+    record_nonfinite(readings, nonfinite)
+    readings.record("nonfinite_tensors", sum(map(bool, nonfinite.values())))
+
+    digests: dict[str, dict[str, int]] = defaultdict(dict)
+    for name, scan in scanned.items():
+        digests[scan.tensor.file][name] = scan.digest
+    everything = sorted((sketches.plain_name(name), scan.digest) for name, scan in scanned.items())
+    return Signature(
+        tensors_digest=xxhash.xxh3_128_hexdigest(repr(everything).encode()),
+        tensor_digests=dict(digests),
+        sketches=_record_body(body, body_sketch, readings) | sketches.sketch_input_rows(checkpoint),
+    )
+
+
+def _scan_each(tensors: list[Tensor], threads: int) -> Iterator[tuple[_Scanned, _Sketch]]:
+    with ThreadPoolExecutor(min(threads, _MAX_THREADS), thread_name_prefix="scan") as pool:
+        for start in range(0, len(tensors), _MAX_PENDING):
+            yield from pool.map(_scan, tensors[start : start + _MAX_PENDING])
+
+
+def _record_body(
+    body: list[_Scanned], sketch: _Sketch, readings: Readings
+) -> dict[str, tuple[float, ...]]:
+    if not body or not all(scan.tensor.is_float for scan in body):
+        readings.skip(["body_norm"], "the other matrices are absent or quantized")
+        return {}
+    readings.record("body_norm", math.sqrt(sum(scan.squared_norm for scan in body)))
+    layout = sorted((sketches.plain_name(scan.tensor.name), scan.tensor.shape) for scan in body)
+    return sketches.entry("body", layout, sketch)
+
+
+def _is_body(tensor: Tensor, checkpoint: Checkpoint) -> bool:
+    """A matrix or a stack of experts' matrices, and no copy of an embedding or of positions."""
+    embeddings = (checkpoint.embeddings.input, checkpoint.embeddings.output)
+    is_embedding = any(
+        matrix and (matrix.name == tensor.name or _is_copy(tensor, matrix)) for matrix in embeddings
+    )
+    return len(tensor.shape) in (2, 3) and tensor.shape[0] > 1 and not is_embedding
+
+
+def _is_copy(tensor: Tensor, embedding: Tensor) -> bool:
+    in_a_layer = any(part.isdigit() for part in tensor.name.split("."))
+    return tensor.shape == embedding.shape and not in_a_layer
+
+
+def _scan(tensor: Tensor) -> tuple[_Scanned, _Sketch]:
+    digest = xxhash.xxh3_64()
+    sketch = sketches.Sketch(sketches.plain_name(tensor.name))
+    nonfinite, squared_norm = 0, 0.0
+    for stored in _chunks(tensor):
+        digest.update(np.ascontiguousarray(stored).view(np.uint8).data)
+        if tensor.is_float:
+            with np.errstate(over="ignore", invalid="ignore"):
+                values = stored.astype(np.float32, copy=False)
+                sketch.add(values)
+            norm = float(row_norms(values[None, :])[0])
+            squared_norm += norm**2
+            if not math.isfinite(norm):
+                nonfinite += int(np.count_nonzero(~np.isfinite(values)))
+        elif tensor.dtype.startswith("float8"):  # Codes, but a NaN stays one under any scale.
+            nonfinite += int(np.count_nonzero(~np.isfinite(stored)))
+    return _Scanned(tensor, digest.intdigest(), nonfinite, squared_norm), sketch.values
+
+
+def _chunks(tensor: Tensor) -> Iterator[NDArray[Any]]:
+    step = _CHUNK * (_CHUNKS_PER_REQUEST if tensor.remote else 1)
+    for start in range(0, tensor.size, step):
+        values = tensor.read(start, min(start + step, tensor.size))
+        for offset in range(0, len(values), _CHUNK):
+            yield values[offset : offset + _CHUNK]

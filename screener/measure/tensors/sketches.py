@@ -1,0 +1,67 @@
+"""Short linear projections of weights, whose distances estimate the weights' own."""
+
+import re
+from collections.abc import Iterable
+
+import numpy as np
+import xxhash
+from numpy.typing import NDArray
+
+from screener.checkpoints.checkpoint import Checkpoint
+from screener.measure.embeddings.sampling import read_rows, spread_blocks
+
+LENGTH = 251
+"""Gives distances within about 5%. A prime, so that folds never line up with a matrix's rows."""
+
+_MAX_ADDED_ROWS = 1024
+
+
+class Sketch:
+    """Folds a stream of values into LENGTH sums, giving each fold a random sign."""
+
+    def __init__(self, name: str) -> None:
+        self.values = np.zeros(LENGTH)
+        self._signs = np.random.default_rng(xxhash.xxh3_64_intdigest(name.encode()))
+
+    def add(self, values: NDArray[np.float32]) -> None:
+        """Every part but the last must hold a multiple of LENGTH values."""
+        if remainder := -len(values) % LENGTH:
+            values = np.pad(values, (0, remainder))
+        folds = values.reshape(-1, LENGTH)
+        signs = np.where(self._signs.random(len(folds)) < 0.5, np.float32(-1), np.float32(1))
+        self.values += signs @ folds
+
+
+def plain_name(name: str) -> str:
+    """A tensor's name without the prefixes that differ between a base and its fine-tune."""
+    from_layer = re.search(r"\b\d+\..*", name)
+    return from_layer[0] if from_layer else ".".join(name.split(".")[-2:])
+
+
+def entry(
+    part: str, layout: Iterable[object], values: NDArray[np.float64]
+) -> dict[str, tuple[float, ...]]:
+    """One item of ``Signature.sketches``, or none if the weights were not finite."""
+    digest = xxhash.xxh3_64_hexdigest(repr(list(layout)).encode())
+    return {f"{part}:{digest}": tuple(values.tolist())} if np.isfinite(values).all() else {}
+
+
+def sketch_input_rows(checkpoint: Checkpoint) -> dict[str, tuple[float, ...]]:
+    """Ordinary tokens' input rows apart from added ones', to tell whether the latter train."""
+    matrix, vocabulary = checkpoint.embeddings.input, checkpoint.vocabulary
+    if matrix is None or vocabulary is None:
+        return {}
+    ids = sorted(token for token in vocabulary.tokens if token < matrix.shape[0])
+    ordinary = np.array([token for token in ids if token not in vocabulary.added], np.int64)
+    last_ordinary = ordinary.max(initial=-1)
+    parts = {
+        "input_rows": spread_blocks(ordinary, block_rows=4)[::4].ravel().tolist(),
+        "added_input_rows": [token for token in ids if token > last_ordinary][-_MAX_ADDED_ROWS:],
+    }
+    sketches: dict[str, tuple[float, ...]] = {}
+    for part, tokens in parts.items():
+        if tokens:
+            sketch = Sketch(part)
+            sketch.add(read_rows(matrix, tokens).rows.ravel())
+            sketches |= entry(part, [matrix.shape[1], *tokens], sketch.values)
+    return sketches

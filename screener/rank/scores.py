@@ -1,0 +1,174 @@
+"""Reads real evaluation scores: a table, or what lm-evaluation-harness wrote."""
+
+import json
+import math
+import os
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from screener.core.errors import UsageError
+from screener.core.location import Location
+from screener.core.text import did_you_mean, name_some
+from screener.core.userfiles.documents import read_text
+from screener.core.userfiles.records import Row, read_rows
+
+_NAME_COLUMNS = ("checkpoint", "model", "repo", "name")
+_BLANKS = ("", "-", "na", "n/a", "nan", "null")
+# Given --output_path NAME.json, the harness writes NAME_<date>.json.
+_HARNESS_FILES = ("results*.json", "*_????-??-??T??-??-??*.json")
+_MAX_HARNESS_BYTES = 50_000_000
+
+
+@dataclass(frozen=True)
+class Scores:
+    name: str
+    by_checkpoint: Mapping[str, float]
+    """Higher is better."""
+
+    def match(self, locations: Sequence[Location]) -> dict[str, str]:
+        """Location key → the name under which it is listed, for those that are.
+
+        A name is a checkpoint's in full, a path to it, or an ending that only it has.
+        """
+        owners = defaultdict(set)
+        for location in locations:
+            for ending in _endings(location):
+                owners[ending].add(location.key)
+        in_full = {spelling: at.key for at in locations for spelling in _spellings(at)}
+        matched, abridged = {}, {}
+        for name in self.by_checkpoint:
+            if key := in_full.get(name) or in_full.get(os.path.realpath(name)):
+                matched[key] = name
+            elif len(keys := owners[name.casefold().rstrip("/")]) == 1:
+                abridged[min(keys)] = name
+        return abridged | matched
+
+
+def _spellings(location: Location) -> list[str]:
+    spellings = [location.name, location.key]
+    if location.source == "dir":
+        spellings.append(os.path.realpath(location.key))
+    elif location.ref is None and not location.subfolder:
+        spellings += [f"{location.name}@main", f"{location.name}@{location.commit}"]
+    return spellings
+
+
+def _endings(location: Location) -> list[str]:
+    """Tables leave a shared folder or org out of names, and the Hub ignores their case."""
+    parts = location.name.casefold().split("/")
+    return ["/".join(parts[start:]) for start in range(len(parts))]
+
+
+def load_scores(path: Path, wanted: str | None = None) -> Scores:
+    """``wanted`` is a table's column, or the harness's ``task`` or ``task/metric``."""
+    if not path.exists():
+        raise UsageError(f"There is no file or folder {path}. Check the path of the scores.")
+    if path.is_dir():
+        files = {file for pattern in _HARNESS_FILES for file in path.rglob(pattern)}
+        return _from_harness(path, sorted(files), wanted)
+    if path.suffix.lower() == ".json":
+        return _from_harness(path, [path], wanted)
+    return _from_table(path, wanted)
+
+
+def _from_table(path: Path, wanted: str | None) -> Scores:
+    rows = list(read_rows(path))
+    if not rows:
+        raise UsageError(f"{path} has no rows. Give a checkpoint and its score on each line.")
+    columns = {column.casefold(): column for column in rows[0].values}
+    key = next((columns.pop(name) for name in _NAME_COLUMNS if name in columns), None)
+    if key is None:
+        raise UsageError(
+            f"{path} has no column that names the checkpoints. Its first line must be a header "
+            f"with one of: {', '.join(_NAME_COLUMNS)}."
+        )
+    column = wanted or columns.get("score") or _only(path, columns.values())
+
+    scores: dict[str, float] = {}
+    for row in rows:
+        name, score = row.text(key).strip(), _number(row, column)
+        if name and score is not None and scores.setdefault(name, score) != score:
+            raise UsageError(f"{row.place} gives {name} a second score. Keep one.")
+    if not scores:
+        raise UsageError(f"{path} has no score in its column {column!r}. Fill it, or name another.")
+    return Scores(column, scores)
+
+
+def _number(row: Row, column: str) -> float | None:
+    text = str("" if row.get(column) is None else row.get(column)).strip()
+    if text.casefold() in _BLANKS:
+        return None
+    try:
+        number = float(text.removesuffix("%").replace("−", "-"))
+    except ValueError:
+        number = math.nan
+    if not math.isfinite(number):
+        raise UsageError(
+            f"{row.place}: {text!r:.40} is not a score. Write a number, with a decimal point."
+        )
+    return number / 100 if text.endswith("%") else number
+
+
+def _from_harness(path: Path, files: list[Path], wanted: str | None) -> Scores:
+    """Where a model was evaluated twice, the later run counts."""
+    runs = []
+    for file in files:
+        try:
+            report = json.loads(read_text(file, _MAX_HARNESS_BYTES))
+            date = float(report.get("date", 0))
+            runs.append((date, _evaluated_model(report), dict(_harness_scores(report))))
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise UsageError(
+                f"{file} is not a results file of lm-evaluation-harness ({error!r:.80})."
+            ) from error
+    columns: dict[str, dict[str, float]] = {}
+    for _, model, scores in sorted(runs, key=lambda run: run[0]):
+        for column, score in scores.items():
+            columns.setdefault(column, {})[model] = score
+    if not columns:
+        raise UsageError(f"{path} holds no results of lm-evaluation-harness. Check the path.")
+    fitting = [c for c in columns if wanted in (None, c.partition("/")[0], c.partition(",")[0])]
+    if wanted and wanted not in columns and not fitting:
+        hint = did_you_mean(wanted, columns) or f" It has {name_some(columns)}."
+        raise UsageError(f"{path} has no score called {wanted!r}.{hint}")
+    column = wanted if wanted and wanted in columns else _only(path, fitting)
+    return Scores(column, columns[column])
+
+
+def _evaluated_model(report: Mapping[str, Any]) -> str:
+    arguments = report.get("config", {}).get("model_args") or {}
+    if isinstance(arguments, str):
+        arguments = dict(pair.strip().partition("=")[::2] for pair in arguments.split(","))
+    # These are given beside the model that they change. The revision applies to them too.
+    change = arguments.get("peft") or arguments.get("delta")
+    name = str(change or arguments.get("pretrained") or report["model_name"])
+    parts = () if change else (arguments.get("subfolder"), arguments.get("gguf_file"))
+    inside = "/".join(filter(None, parts))
+    if Path(name).is_dir():
+        return str(Path(name, inside))
+    if (revision := arguments.get("revision") or "main") != "main":
+        name += f"@{revision}"
+    return f"{name}:{inside}" if inside else name
+
+
+def _harness_scores(report: Mapping[str, Any]) -> Iterator[tuple[str, float]]:
+    """Keys are ``metric,filter``. Losses and perplexities are negated."""
+    for task, values in report["results"].items():
+        directions = report.get("higher_is_better", {}).get(task) or {}
+        for key, value in values.items():
+            metric, comma, _ = key.partition(",")
+            is_score = comma and not metric.endswith("_stderr") and isinstance(value, int | float)
+            if is_score and math.isfinite(value):
+                sign = -1 if directions.get(metric) is False else 1
+                yield f"{task}/{key.removesuffix(',none')}", sign * value
+
+
+def _only(path: Path, candidates: Iterable[str]) -> str:
+    names = list(candidates)
+    if len(names) != 1:
+        found = f"several scores: {name_some(names, 8)}" if names else "no column of scores"
+        raise UsageError(f"{path} has {found}. Name one with --score-name.")
+    return names[0]

@@ -1,0 +1,58 @@
+"""What ranking yields. Plain data, so that reports can show it without knowing how it was made."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from screener.judge.judgement import Result
+
+CAVEAT = "The dispersion gap is triage, not an evaluation: it can misorder models."
+
+
+@dataclass(frozen=True)
+class Standing:
+    result: Result
+    group: str | None = None
+    """The tokenizer family within which it is ranked; None if the metric needs no family."""
+    rank: int | None = None
+    tied: bool = False
+    """Whether another checkpoint shares its rank, being within two standard errors."""
+    unranked: str | None = None
+    """Why it has no rank."""
+    change_from_base: float | None = None
+    score: float | None = None
+    """Its real score, with higher better."""
+
+    def to_json(self) -> dict[str, Any]:
+        return self.result.to_json() | {
+            "rank": self.rank,
+            "tied": self.tied,
+            "unranked": self.unranked,
+            "change_from_base": self.change_from_base,
+            "score": self.score,
+        }
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """Spearman's ρ between a metric and the real scores, in one tokenizer family."""
+
+    family: str | None
+    metric: str
+    n: int
+    rho: float
+    low: float
+    high: float
+    """With ``low``, the 95% interval."""
+
+
+@dataclass(frozen=True)
+class Leaderboard:
+    metric: str
+    standings: tuple[Standing, ...]
+    """Group by group, the best first; those with no rank follow their group."""
+    skipped: Mapping[str, str] = field(default_factory=dict)
+    """Repos and folders that gave no checkpoint, with the reason."""
+    agreement: tuple[Agreement, ...] = ()
+    scored_by: str | None = None
+    """What the real scores are, if there are any."""

@@ -1,1 +1,0 @@
-"""Policy packs: loading, baselines and evaluation."""

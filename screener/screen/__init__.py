@@ -1,0 +1,1 @@
+"""The one path from a checkpoint to a stored judgement."""

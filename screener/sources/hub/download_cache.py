@@ -1,0 +1,166 @@
+"""Downloads shared between processes: resumed, verified, capped, and deleted after use.
+
+Each file has a folder, in which a shared lock on ``held`` marks it as in use. The kernel drops
+the locks of a killed process, so what that leaves behind can be resumed or cleared away.
+``kept`` marks a file that is wanted again, which only outlasts its use while there is room.
+"""
+
+import fcntl
+import hashlib
+import logging
+import os
+import shutil
+import time
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from pathlib import Path
+
+from huggingface_hub import constants
+
+from screener.core.errors import SourceUnavailableError, UnsupportedError
+from screener.core.resources import Resources
+from screener.sources.files import File
+from screener.sources.hub.repo_files import HubFile
+
+_WINDOW = 64 << 20  # Fetched in parallel and then appended, so a file's length is its progress.
+_RESUMABLE_FOR = 24 * 3600.0  # Longer than any backoff between tries.
+_RETRY_AFTER = 60.0  # About as long as a probe holds its files.
+_SUFFIX = ".screener-download"  # Nothing else in the folder is ever touched.
+
+log = logging.getLogger(__name__)
+
+
+@contextmanager
+def downloaded(files: list[File], resources: Resources, again: Collection[File]) -> Iterator[None]:
+    root = _root(resources)
+    paths = {file: _in_users_cache(file) for file in files}
+    entries = {file: root / _entry_name(file) for file, path in paths.items() if path is None}
+    spent: list[Path] = []
+    holds = ExitStack()
+    try:
+        try:
+            _reserve(root, set(entries.values()), resources.download_cap_bytes, holds)
+            paths |= {file: _download(file, entry) for file, entry in entries.items()}
+            for file in entries.keys() & again:
+                (entries[file] / "kept").touch()
+        except OSError as error:
+            raise SourceUnavailableError(
+                f"Cannot download into {root}: {error.strerror}. "
+                "Free space, or set XDG_CACHE_HOME or the daemon's download_dir."
+            ) from error
+        spent = list(entries.values())
+        for file, path in paths.items():
+            file.path = path
+        yield
+    finally:
+        for file in files:
+            file.path = None
+        holds.close()
+        _remove_idle(root, (entry for entry in spent if not (entry / "kept").exists()))
+
+
+def remove(files: Iterable[File], resources: Resources) -> None:
+    root = _root(resources)
+    _remove_idle(root, (root / _entry_name(file) for file in files))
+
+
+def _root(resources: Resources) -> Path:
+    if resources.download_dir:
+        return resources.download_dir.absolute()
+    caches = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache")
+    return (caches / "screener" / "downloads").absolute()
+
+
+def _remove_idle(root: Path, entries: Iterable[Path]) -> None:
+    with suppress(OSError), _locked(root / ".lock", fcntl.LOCK_EX):
+        for entry in entries:
+            _remove_if_idle(entry)
+
+
+def _entry_name(file: File) -> str:
+    return f"{file.size}-{hashlib.sha256(file.stamp.encode()).hexdigest()[:32]}{_SUFFIX}"
+
+
+def _reserved(entries: set[Path]) -> int:
+    return sum(int(entry.name.partition("-")[0]) for entry in entries)
+
+
+def _reserve(root: Path, wanted: set[Path], cap: int, holds: ExitStack) -> None:
+    if not wanted:
+        return
+    if _reserved(wanted) > cap:
+        raise UnsupportedError(
+            f"The weights are {_reserved(wanted):,} bytes, past the download cap of {cap:,}. "
+            "Download the model and screen its folder, or raise the daemon's download_cap."
+        )
+    root.mkdir(parents=True, exist_ok=True, mode=0o700)  # The weights may be private.
+    with _locked(root / ".lock", fcntl.LOCK_EX):
+        present = set(root.glob(f"[0-9]*{_SUFFIX}")) | wanted
+        for entry in sorted(present - wanted, key=lambda each: each.stat().st_mtime):
+            stale = time.time() - entry.stat().st_mtime > _RESUMABLE_FOR
+            if (stale or not _fits(root, present, cap)) and _remove_if_idle(entry):
+                present.remove(entry)
+        if not _fits(root, present, cap):
+            raise SourceUnavailableError(
+                f"{root} has no room for {_reserved(wanted):,} more bytes. "
+                "Wait for other downloads, free disk space, or raise the download cap.",
+                _RETRY_AFTER,
+            )
+        for entry in wanted:
+            entry.mkdir(exist_ok=True)
+            os.utime(entry)  # Its age counts from its last use.
+            holds.enter_context(_locked(entry / "held", fcntl.LOCK_SH))
+
+
+def _fits(root: Path, entries: set[Path], cap: int) -> bool:
+    written = sum(path.stat().st_size for entry in entries for path in entry.glob("content"))
+    return _reserved(entries) <= min(cap, written + shutil.disk_usage(root).free)
+
+
+def _remove_if_idle(entry: Path) -> bool:
+    try:
+        with _locked(entry / "held", fcntl.LOCK_EX | fcntl.LOCK_NB):
+            pass
+    except BlockingIOError:
+        return False
+    except FileNotFoundError:
+        pass
+    shutil.rmtree(entry, ignore_errors=True)
+    return True
+
+
+def _download(file: File, entry: Path) -> Path:
+    path = entry / "content"
+    with _locked(entry / "writing", fcntl.LOCK_EX), path.open("a+b") as content:
+        content.seek(0)
+        digest = hashlib.file_digest(content, "sha256")
+        if (missing := file.size - content.tell()) > _WINDOW:
+            log.info("Downloading %s (%.1f GB)", file.name, missing / 1e9)
+        for start in range(content.tell(), file.size, _WINDOW):
+            window = file.read(start, min(start + _WINDOW, file.size))
+            content.write(window)
+            digest.update(window)
+        if file.sha256 not in (None, digest.hexdigest()):
+            content.truncate(0)
+            raise SourceUnavailableError(
+                f"The download of {file.name} does not match its SHA-256. Try again."
+            )
+    return path
+
+
+def _in_users_cache(file: File) -> Path | None:
+    """huggingface_hub's own copy, only ever read. It checks no hash, so that is done here."""
+    if isinstance(file, HubFile) and file.sha256:
+        repo = "--".join(["models", *file.repo.split("/")])
+        blob = Path(constants.HF_HUB_CACHE, repo, "blobs", file.sha256)
+        with suppress(OSError), blob.open("rb") as content:
+            if hashlib.file_digest(content, "sha256").hexdigest() == file.sha256:
+                return blob
+    return None
+
+
+@contextmanager
+def _locked(path: Path, mode: int) -> Iterator[None]:
+    with path.open("a+b") as lock:
+        fcntl.flock(lock, mode)
+        yield

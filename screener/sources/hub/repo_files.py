@@ -1,0 +1,189 @@
+"""A Hub commit's folders and files."""
+
+import hashlib
+import os
+import threading
+from bisect import bisect_right
+from collections.abc import Mapping, Sequence
+from functools import cached_property
+from typing import TYPE_CHECKING
+from urllib.parse import quote
+
+from cachetools import LRUCache
+
+from screener.core.errors import GoneError, NotFoundError, SourceUnavailableError
+from screener.core.location import Location
+from screener.sources.coverage import Coverage
+from screener.sources.files import File, Folder, Span
+from screener.sources.hub.api import Entry, head_of, tree_of
+from screener.sources.hub.replies import endpoint
+from screener.sources.local.disk import read_exactly
+
+if TYPE_CHECKING:
+    from screener.sources.hub.ranges import RemoteBytes
+
+_PART = 4 << 20  # Long enough that a round trip is a small share of its time.
+_BRIDGED_GAP = 2048  # Fewer bytes than another request and its reply's headers.
+_LARGEST_REMEMBERED = 1 << 20  # Llama 3's tokenizer_config.json has 50 kB.
+
+# An org's repos share most of their side files, and each read costs two requests of the quota.
+_by_stamp: LRUCache[str, bytes] = LRUCache(4 << 20, getsizeof=len)
+_remembering = threading.Lock()
+
+
+class HubFile(File):
+    def __init__(self, repo: str, commit: str, entry: Entry, coverage: Coverage) -> None:
+        self.repo = repo
+        self.name = entry.path.rpartition("/")[2]
+        self.size = entry.size
+        self.sha256 = entry.sha256
+        self.stamp = entry.sha256 or entry.blob or f"{commit}:{entry.path}"
+        self._git_hash = entry.blob if entry.in_git else None
+        self._commit = commit
+        self._inside = entry.path
+        self._coverage = coverage
+
+    @cached_property
+    def remote(self) -> "RemoteBytes":
+        from screener.sources.hub.ranges import RemoteBytes  # Listing needs none of its imports.
+
+        url = f"{endpoint()}/{quote(self.repo)}/resolve/{self._commit}/{quote(self._inside)}"
+        return RemoteBytes(url, self.size, self.repo)
+
+    def read(self, start: int, stop: int) -> bytes:
+        return self.read_spans([(start, stop)])[0]
+
+    def read_all(self, limit: int) -> bytes:
+        """Checked against its published hash, since what is made of it is shared by that hash."""
+        with _remembering:
+            content = _by_stamp.get(self.stamp)
+        if content is None or len(content) > limit:
+            content = super().read_all(limit)
+            if not self._has_its_hash(content):
+                raise SourceUnavailableError(
+                    f"{self.name} of {self.repo} does not match its hash. "
+                    "Try again, and check HF_ENDPOINT and any proxy."
+                )
+            if self.size <= _LARGEST_REMEMBERED:
+                with _remembering:
+                    _by_stamp[self.stamp] = content
+        return content
+
+    def _has_its_hash(self, content: bytes) -> bool:
+        if self.sha256:
+            return hashlib.sha256(content).hexdigest() == self.sha256
+        if self._git_hash is None:
+            return True
+        blob = b"blob %d\0%b" % (len(content), content)
+        return hashlib.sha1(blob, usedforsecurity=False).hexdigest() == self._git_hash
+
+    def read_spans(self, spans: Sequence[Span]) -> list[bytes]:
+        for start, stop in spans:
+            self.check_span(start, stop)
+        if self.path is not None:
+            return self._read_downloaded(spans)
+        parts = _plan(spans)
+        fetched = self.remote.fetch(parts)
+        for start, stop in parts if self.remote.whole is None else [(0, self.size)]:
+            self._coverage.add(self._inside, start, stop)
+        starts = [start for start, _ in parts]
+        return [_cut(span, starts, fetched) for span in spans]
+
+    def _read_downloaded(self, spans: Sequence[Span]) -> list[bytes]:
+        try:
+            descriptor = os.open(str(self.path), os.O_RDONLY)
+            try:
+                read = [read_exactly(descriptor, start, stop) for start, stop in spans]
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise SourceUnavailableError(
+                f"The download of {self.name} cannot be read: {error.strerror}. Try again."
+            ) from error
+        for start, stop in spans:
+            self._coverage.add(self._inside, start, stop)
+        return read
+
+
+class HubFolder(Folder):
+    on_hub = True
+
+    def __init__(self, name: str, parent: "HubFolder | None", coverage: Coverage) -> None:
+        self.name = name
+        self._parent = parent
+        self._coverage = coverage
+        self._files: dict[str, HubFile] = {}
+        self._folders: dict[str, HubFolder] = {}
+
+    @classmethod
+    def root_of(cls, repo: str, ref: str | None, commit: str) -> "HubFolder":
+        coverage = Coverage()
+        root = cls(f"{repo}@{ref}" if ref else repo, None, coverage)
+        for entry in tree_of(repo, commit):
+            *folders, name = entry.path.split("/")
+            folder = root
+            for inner in folders:
+                if inner not in folder._folders:
+                    shown = f"{folder.name}{':' if folder is root else '/'}{inner}"
+                    folder._folders[inner] = cls(shown, folder, coverage)
+                folder = folder._folders[inner]
+            folder._files[name] = HubFile(repo, commit, entry, coverage)
+        return root
+
+    @property
+    def files(self) -> Mapping[str, HubFile]:
+        return self._files
+
+    @property
+    def folders(self) -> Mapping[str, "HubFolder"]:
+        return self._folders
+
+    @property
+    def parent(self) -> "HubFolder | None":
+        return self._parent
+
+    @property
+    def bytes_read(self) -> int:
+        return self._coverage.total
+
+    def find(self, subfolder: str) -> "HubFolder | None":
+        folder: HubFolder | None = self
+        for name in filter(None, subfolder.split("/")):
+            folder = folder.folders.get(name) if folder else None
+        return folder
+
+
+def hub_folder(location: Location) -> HubFolder:
+    commit = location.commit or head_of(location.root, location.ref).commit
+    gone = GoneError(f"{location.name} was deleted or made private after it was found.")
+    try:
+        folder = HubFolder.root_of(location.root, location.ref, commit).find(location.subfolder)
+    except NotFoundError as error:
+        raise gone from error
+    if folder is None:
+        raise gone
+    return folder
+
+
+def _plan(spans: Sequence[Span]) -> list[Span]:
+    """The requests that cover the spans: neighbours joined, and long stretches split."""
+    joined: list[list[int]] = []
+    for start, stop in sorted(span for span in spans if span[0] < span[1]):
+        if joined and start - joined[-1][1] <= _BRIDGED_GAP:
+            joined[-1][1] = max(joined[-1][1], stop)
+        else:
+            joined.append([start, stop])
+    return [
+        (at, min(at + _PART, stop)) for start, stop in joined for at in range(start, stop, _PART)
+    ]
+
+
+def _cut(span: Span, starts: list[int], fetched: list[bytes]) -> bytes:
+    start, stop = span
+    pieces = []
+    index = bisect_right(starts, start) - 1
+    while start < stop:
+        pieces.append(fetched[index][start - starts[index] : stop - starts[index]])
+        start += len(pieces[-1])
+        index += 1
+    return b"".join(pieces)

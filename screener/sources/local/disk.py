@@ -1,0 +1,236 @@
+"""Folders on this machine, which a training job may be writing or deleting as they are read."""
+
+import errno
+import hashlib
+import os
+import stat
+import threading
+from collections.abc import Mapping
+from contextlib import suppress
+from datetime import UTC, datetime
+from functools import cached_property, lru_cache
+from pathlib import Path
+
+from screener.core.errors import (
+    AccessDeniedError,
+    ChangedError,
+    GoneError,
+    ScreenerError,
+    SourceUnavailableError,
+)
+from screener.sources.coverage import Coverage
+from screener.sources.files import File, Folder
+from screener.sources.steps import is_inside_run
+
+# For the whole process: half of the lowest usual limit on open files (256, on macOS).
+_SPARE_HANDLES = threading.BoundedSemaphore(128)
+_LARGEST_READ = 1 << 30  # One system call moves under 2 GiB.
+_LARGEST_HASHED = 64 << 20  # Above any tokenizer.
+_GONE = frozenset({errno.ENOENT, errno.ENOTDIR, errno.ESTALE, errno.ELOOP})
+
+
+def explain(error: OSError, path: object) -> ScreenerError:
+    if error.errno in _GONE:
+        return GoneError(f"{path} was deleted after it was found.")
+    if isinstance(error, PermissionError):
+        return AccessDeniedError(
+            f"Permission denied for {path}. Give the user that runs screener read access to it."
+        )
+    return SourceUnavailableError(f"Cannot read {path}: {error.strerror}. Check its disk or mount.")
+
+
+def read_exactly(descriptor: int, start: int, stop: int) -> bytes:
+    """Shorter only if the file ends first."""
+    parts = []
+    while start < stop and (part := os.pread(descriptor, min(stop - start, _LARGEST_READ), start)):
+        parts.append(part)
+        start += len(part)
+    return b"".join(parts)
+
+
+class LocalFile(File):
+    path: Path
+
+    def __init__(self, path: Path, status: os.stat_result, coverage: Coverage) -> None:
+        self.path = path
+        self.name = path.name
+        self.size = status.st_size
+        self.modified_at = datetime.fromtimestamp(status.st_mtime, UTC)
+        self.version = status.st_size, status.st_mtime_ns
+        self._coverage = coverage
+        self._held: int | None = None
+        self._lock = threading.Lock()
+
+    @cached_property
+    def stamp(self) -> str:  # type: ignore[override]
+        # The path, because unpacked archives give different files one size and time.
+        # The access, so that a checkpoint is screened again once its permissions are fixed.
+        return f"{self.path}:{self.version}:{os.access(self.path, os.R_OK)}"
+
+    @property
+    def content_stamp(self) -> str:
+        if self.size <= _LARGEST_HASHED:
+            with suppress(OSError, ScreenerError):  # Reported when it is read for its own sake.
+                return _content_hash(self.path, self.stamp)
+        return self.stamp
+
+    def hold(self) -> None:
+        """Keep the content readable even if the file is deleted, while handles are to spare."""
+        if _SPARE_HANDLES.acquire(blocking=False):
+            try:
+                self._held = self._open()
+            except OSError:  # Reported by the first read, if the file is needed at all.
+                _SPARE_HANDLES.release()
+
+    def release(self) -> None:
+        with self._lock:
+            if self._held is not None:
+                os.close(self._held)
+                self._held = None
+                _SPARE_HANDLES.release()
+
+    def read(self, start: int, stop: int) -> bytes:
+        self.check_span(start, stop)
+        try:
+            with self._lock:  # A copy, so that release() cannot close it under this read.
+                descriptor = self._open() if self._held is None else os.dup(self._held)
+            try:
+                data = read_exactly(descriptor, start, stop)
+                self._compare(os.fstat(descriptor))
+            finally:
+                os.close(descriptor)
+        except OSError as error:
+            raise explain(error, self.path) from error
+        if len(data) < stop - start:
+            raise self._changed()
+        self._coverage.add(str(self.path), start, stop)
+        return data
+
+    def verify_unchanged(self) -> None:
+        try:
+            self._compare(self.path.stat())
+        except OSError as error:
+            raise explain(error, self.path) from error
+
+    def _open(self) -> int:
+        # Without O_NONBLOCK, a FIFO put in the file's place would block for ever.
+        return os.open(self.path, os.O_RDONLY | os.O_NONBLOCK)
+
+    def _compare(self, status: os.stat_result) -> None:
+        if (status.st_size, status.st_mtime_ns) != self.version:
+            raise self._changed()
+
+    def _changed(self) -> ChangedError:
+        return ChangedError(
+            f"{self.path} was written to while it was being read. Try again once the save is done."
+        )
+
+
+class LocalFolder(Folder):
+    """Listed on first use. Only regular files and folders are seen, through links or not."""
+
+    def __init__(
+        self,
+        path: Path,
+        name: str,
+        *,
+        above: "LocalFolder | None" = None,
+        coverage: Coverage | None = None,
+    ) -> None:
+        self.path = path
+        self.name = name
+        self._above = above
+        self._coverage: Coverage = coverage or (above._coverage if above else Coverage())
+
+    @property
+    def files(self) -> Mapping[str, LocalFile]:
+        return self._listing[0]
+
+    @cached_property
+    def folders(self) -> Mapping[str, "LocalFolder"]:
+        return {name: self.child(name) for name in self._listing[1]}
+
+    @cached_property
+    def parent(self) -> Folder | None:
+        return _Ancestor.above(self)
+
+    @property
+    def bytes_read(self) -> int:
+        return self._coverage.total
+
+    def child(self, name: str) -> "LocalFolder":
+        return LocalFolder(self.path / name, os.path.normpath(f"{self.name}/{name}"), above=self)
+
+    @cached_property
+    def enclosing(self) -> "LocalFolder":
+        name = os.path.normpath(f"{self.name}/..")
+        return self._above or LocalFolder(self.path.parent, name, coverage=self._coverage)
+
+    @cached_property
+    def _listing(self) -> tuple[dict[str, LocalFile], list[str]]:
+        files, folders = {}, []
+        try:
+            with os.scandir(self.path) as entries:
+                for entry in entries:
+                    if entry.is_dir(follow_symlinks=False):
+                        folders.append(entry.name)
+                    elif (status := _status(entry)) and stat.S_ISREG(status.st_mode):
+                        files[entry.name] = LocalFile(
+                            self.path / entry.name, status, self._coverage
+                        )
+                    elif status and stat.S_ISDIR(status.st_mode):
+                        folders.append(entry.name)
+        except OSError as error:
+            raise explain(error, self.name) from error
+        return files, folders
+
+
+class _Ancestor(Folder):
+    """A folder above a checkpoint: always the nearest one, then on up to the run's root."""
+
+    def __init__(self, folder: LocalFolder) -> None:
+        self._folder = folder
+        self.name = folder.name
+
+    @classmethod
+    def above(cls, folder: LocalFolder) -> "_Ancestor | None":
+        # A checkpoint may well be readable when the folder above it is not.
+        with suppress(AccessDeniedError):
+            if folder.path != folder.path.parent and folder.enclosing.files is not None:
+                return cls(folder.enclosing)
+        return None
+
+    @property
+    def files(self) -> Mapping[str, File]:
+        return self._folder.files
+
+    @property
+    def folders(self) -> Mapping[str, Folder]:
+        return self._folder.folders
+
+    @property
+    def parent(self) -> Folder | None:
+        return self._folder.parent if is_inside_run(self._folder.path.name) else None
+
+    @property
+    def bytes_read(self) -> int:
+        return self._folder.bytes_read
+
+
+@lru_cache(maxsize=4096)
+def _content_hash(path: Path, stamp: str) -> str:
+    """Read once for each stamp, however many checkpoints share the file."""
+    file = LocalFile(path, path.stat(), Coverage())
+    if file.stamp != stamp:
+        raise ChangedError(f"{path} was written to after it was listed.")
+    return hashlib.sha256(file.read_all(_LARGEST_HASHED)).hexdigest()
+
+
+def _status(entry: os.DirEntry[str]) -> os.stat_result | None:
+    """None for a dangling or looping link, and for a file deleted since the listing began."""
+    try:
+        return entry.stat()
+    except OSError as error:
+        if error.errno in _GONE or (isinstance(error, PermissionError) and entry.is_symlink()):
+            return None
+        raise

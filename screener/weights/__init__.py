@@ -1,1 +1,0 @@
-"""What the weights show without a forward pass. Nothing here imports torch."""

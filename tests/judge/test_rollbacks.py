@@ -1,0 +1,102 @@
+from dataclasses import replace
+from datetime import timedelta
+
+import pytest
+
+from screener.db import results
+from screener.judge import rollbacks
+from screener.judge.rollbacks import Save
+from screener.screen import judging
+from tests.support.measurements import START, measured
+
+
+def abandoned(steps, seconds_apart=3600, parameters=10**9):
+    saves = [
+        Save(0, step, START + timedelta(seconds=n * seconds_apart), parameters, None)
+        for n, step in enumerate(steps)
+    ]
+    return sorted(save.step for save in rollbacks.abandoned(saves))
+
+
+@pytest.mark.parametrize(
+    ("steps_as_saved", "expected"),
+    [
+        ([100, 200, 300, 400, 500, 250, 350], [300, 400, 500]),
+        ([100, 200, 500, 300, 400], [500]),  # The old 300 and 400 were overwritten.
+        ([100, 200, 300, 250, 350], [300]),
+        ([100, 200, 300, 250, 350, 150, 260], [200, 250, 300, 350]),
+        ([100, 300, 400, 200], []),  # One repaired checkpoint.
+        ([100, 200, 300, 500, 400, 800], []),  # The same, while training goes on.
+        ([100, 200, 300, 300, 400], []),  # A copy of the latest, kept as the best.
+        ([400, 300, 200, 100], []),
+    ],
+)
+def test_which_steps_a_rollback_abandons(steps_as_saved, expected):
+    assert abandoned(steps_as_saved) == expected
+
+
+def test_a_run_copied_in_name_order_is_no_rollback():
+    in_name_order = [1000, 1200, 1400, 200, 400, 600, 800]
+    assert abandoned(in_name_order) == [1000, 1200, 1400]
+    assert abandoned(in_name_order, seconds_apart=30) == []
+    assert abandoned(in_name_order, seconds_apart=2, parameters=0) == []
+
+
+def saved(losses, **others):
+    return [
+        measured(
+            step,
+            bits_per_byte_prose=loss,
+            saved_at=START + timedelta(hours=hour),
+            **others,
+        )
+        for hour, (step, loss) in enumerate(losses.items())
+    ]
+
+
+# The first line does well at 300 and then breaks. The second starts again from 200.
+ROLLED_BACK = {100: 1.0, 200: 1.0, 300: 0.8, 400: 0.9, 500: 2.0, 250: 0.7, 350: 0.7, 450: 0.7}
+
+
+def summary(connection):
+    return {r.step: (r.verdict, r.last_good[-3:]) for r in results.history(connection)[1:]}
+
+
+@pytest.mark.parametrize("order", [lambda m: m.saved_at, lambda m: -m.location.step])
+def test_each_line_is_judged_against_its_own_past(connection, record, default, order):
+    for measurement in sorted(saved(ROLLED_BACK), key=order):
+        record(measurement)
+    judging.rejudge(connection, "/sft", default)
+
+    expected = {
+        200: ("ok", "100"),
+        300: ("ok", "200"),
+        400: ("warning", "300"),
+        500: ("critical", "300"),
+        250: ("ok", "200"),
+        350: ("ok", "250"),
+        450: ("ok", "350"),
+    }
+    assert summary(connection) == expected
+    [run] = results.runs(connection)
+    assert (run.step, run.verdict, run.last_good) == (450, "ok", "sft/checkpoint-450")
+    for measurement in saved(ROLLED_BACK)[3::3]:
+        record(measurement)
+    assert summary(connection) == expected
+
+
+def test_an_abandoned_step_is_neither_a_baseline_nor_the_end(connection, record, default):
+    base = record(measured(None, run="base", bits_per_byte_math=1))
+    ended = replace(default, domain="math", finished=True)
+    losses = {100: 1.0, 200: 0.5, 400: 0.5, 150: 1.0, 250: 1.0}
+    for measurement in saved(losses, bits_per_byte_math=1):
+        last = record(measurement, base, ended)
+    assert [finding.rule for finding in last.findings] == ["under_adapted"]
+
+    judging.rejudge(connection, "/sft", ended)
+    assert [r.step for r in results.history(connection, "sft") if r.findings] == [250]
+
+
+def test_a_run_with_no_save_times_is_one_line(record):
+    run = [replace(m, saved_at=None) for m in saved({100: 1.0, 200: 0.5, 150: 1.0, 250: 1.0})]
+    assert [record(measurement).verdict for measurement in run][-1] == "critical"
