@@ -4,7 +4,6 @@ from datetime import timedelta
 
 from screener.alerts.episodes import worst
 from screener.alerts.trends import trends_of
-from screener.core.clock import utc_now
 from screener.db import incidents, outbox, silences
 from screener.db.database import Connection
 from screener.db.incidents import Incident
@@ -25,12 +24,12 @@ def publish(connection: Connection, incident: Incident, *, first_scan: bool = Fa
     if not news:
         incident.due_at, incident.first_scan = None, False
     elif first_scan and incident.told.state == "nothing":
-        incident.due_at = incident.due_at or utc_now() + DIGEST_PATIENCE
+        incident.due_at = incident.due_at or connection.now + DIGEST_PATIENCE
         incident.first_scan = True
     elif incident.extent.flapping and news == ["resolved"]:
-        incident.due_at = utc_now() + FLAPPING_PATIENCE
+        incident.due_at = connection.now + FLAPPING_PATIENCE
     elif incident.told.reopened and not incident.is_open:
-        settled_at = utc_now() + SETTLING_TIME
+        settled_at = connection.now + SETTLING_TIME
         incident.due_at = min(incident.due_at or settled_at, settled_at)
     else:
         _tell(connection, incident)
@@ -44,7 +43,9 @@ def publish_digest(connection: Connection, source: str) -> None:
     audible = [incident for incident in held if not silences.covering(active, incident)]
     if len(audible) > 1:
         audible.sort(key=lambda i: (not i.is_open, i.severity != "critical", i.subject))
-        digest = Event("digest", source, tuple(map(Snapshot.of, audible)))
+        digest = Event(
+            "digest", source, tuple(map(Snapshot.of, audible)), created_at=connection.now
+        )
         outbox.enqueue(connection, digest, digest.id)
         for incident in audible:
             incident.told.thread = digest.id
@@ -88,13 +89,15 @@ def _tell(connection: Connection, incident: Incident) -> None:
     news = _news(incident)
     if silences.covering(silences.active(connection), incident):
         if incident.is_open:
-            incident.due_at, incident.first_scan = utc_now(), False
+            incident.due_at, incident.first_scan = connection.now, False
             return
         # Whoever was told of the trouble, a pager above all, still hears that it is over.
         news = [kind for kind in news if kind in _ALL_CLEARS]
     for kind in news:
         trends = () if kind == "withdrawn" else trends_of(connection, incident)
-        event = Event(kind, incident.source, (Snapshot.of(incident),), trends)
+        event = Event(
+            kind, incident.source, (Snapshot.of(incident),), trends, created_at=connection.now
+        )
         incident.told.thread = incident.told.thread or event.id
         incident.told.reopened |= kind == "reopened"
         outbox.enqueue(connection, event, incident.told.thread)

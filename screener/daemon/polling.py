@@ -79,7 +79,7 @@ class Poller(ABC):
             log.warning("%s", error, extra={"source": self.watch.entry.name})
         self.error = error
         with self._database.transaction() as connection:
-            watched.mark_failing(connection, self.watch.key, str(error), utc_now())
+            watched.mark_failing(connection, self.watch.key, str(error))
 
     def _store(self, connection: Connection, scan: Scan, known: queue.Held) -> bool:
         """Bring the queue in line with a scan of the ``known`` places. Returns if any is new."""

@@ -147,7 +147,7 @@ def listed(connection: Connection, *, only_open: bool = False) -> list[Incident]
 
 def due(connection: Connection) -> list[Incident]:
     """Those whose news has waited long enough."""
-    return _select(connection, "due_at <= ?", to_stored(utc_now()))
+    return _select(connection, "due_at <= ?", to_stored(connection.now))
 
 
 def awaiting_digest(connection: Connection, source: str) -> list[Incident]:

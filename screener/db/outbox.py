@@ -8,7 +8,7 @@ from uuid import uuid4
 
 from pydantic import TypeAdapter
 
-from screener.core.clock import utc_now
+from screener.core.clock import Clock
 from screener.core.verdicts import Severity
 from screener.db.database import Connection
 from screener.db.incidents import Incident, Kind, Report
@@ -54,7 +54,7 @@ class Event:
     """One, except in a digest or a test."""
     trends: tuple[Trend, ...] = ()
     id: str = field(default_factory=lambda: str(uuid4()))
-    created_at: datetime = field(default_factory=utc_now)
+    created_at: datetime = field(default_factory=Clock().now)
 
 
 @dataclass(frozen=True)
@@ -147,7 +147,7 @@ def mark_sent(connection: Connection, delivery: Delivery, receipt: Receipt) -> N
         "UPDATE deliveries SET done_at = ?, channel = ?, ts = ?, error = NULL "
         "WHERE event_id = ? AND destination = ?",
         [
-            to_stored(utc_now()),
+            to_stored(connection.now),
             receipt.channel,
             receipt.ts,
             delivery.event_id,
@@ -169,7 +169,7 @@ def discard_waiting(connection: Connection, destination: str) -> int:
     rows = connection.execute(
         "UPDATE deliveries SET done_at = ?, discarded = true, error = NULL "
         "WHERE destination = ? AND done_at IS NULL RETURNING event_id",
-        [to_stored(utc_now()), destination],
+        [to_stored(connection.now), destination],
     )
     return len(rows.fetchall())
 

@@ -6,7 +6,6 @@ from dataclasses import asdict, dataclass
 from datetime import datetime
 from enum import StrEnum
 
-from screener.core.clock import utc_now
 from screener.core.location import Location
 from screener.db.database import Connection
 from screener.db.times import from_stored, to_stored
@@ -89,7 +88,7 @@ def offer(
 
     ``just_changed`` overrules the files' own times, which a copy may have kept from long ago.
     """
-    now = utc_now()
+    now = connection.now
     for start in range(0, len(sightings), _BATCH):
         rows = [_row(each, now, just_changed) for each in sightings[start : start + _BATCH]]
         values = {"rows": json.dumps(rows), "source": source, "now": to_stored(now)}
@@ -144,7 +143,7 @@ def start_over(connection: Connection, source: str) -> None:
     connection.execute(
         f"UPDATE queue SET {_FRESH_START}, first_scan = true, queued_at = $1, due_at = $1 "
         "WHERE source = $2 AND state <> 'gone'",
-        [to_stored(utc_now()), source],
+        [to_stored(connection.now), source],
     )
 
 
@@ -152,7 +151,7 @@ def retry_failed(connection: Connection) -> None:
     connection.execute(
         f"UPDATE queue SET {_FRESH_START}, queued_at = $1, due_at = $1 "
         "WHERE state = 'set_aside' OR (state = 'waiting' AND attempts > 0)",
-        [to_stored(utc_now())],
+        [to_stored(connection.now)],
     )
 
 
@@ -163,7 +162,7 @@ def recover(connection: Connection) -> None:
     )
     connection.execute(
         "UPDATE queue SET due_at = ? WHERE state = 'waiting' AND (attempts = 0 OR NOT recorded)",
-        [to_stored(utc_now())],
+        [to_stored(connection.now)],
     )
 
 
@@ -174,7 +173,7 @@ def next_due(
     [(moment,)] = connection.execute(
         f"SELECT min(due_at) FROM queue WHERE {_CLAIMABLE} "
         "AND ($retries OR NOT recorded OR due_at <= $now)",
-        _claim_values(sources, passed_over) | {"retries": retries},
+        _claim_values(sources, passed_over, connection.now) | {"retries": retries},
     ).fetchall()
     return from_stored(moment) if moment else None
 
@@ -200,7 +199,7 @@ def claim(
                  position DESC, changed_at DESC
         LIMIT 1
         """,
-        _claim_values(sources, passed_over),
+        _claim_values(sources, passed_over, connection.now),
     ).fetchall()
     if not rows:
         return None
@@ -217,13 +216,15 @@ def claim(
         WHEN MATCHED THEN UPDATE SET served_at = $3
         WHEN NOT MATCHED THEN INSERT (source, run_key, served_at) VALUES ($1, $2, $3)
         """,
-        [job.source, job.location.run_key, to_stored(utc_now())],
+        [job.source, job.location.run_key, to_stored(connection.now)],
     )
     return job
 
 
-def _claim_values(sources: Sequence[str], passed_over: Collection[str]) -> dict[str, object]:
-    return {"sources": list(sources), "passed_over": list(passed_over), "now": to_stored(utc_now())}
+def _claim_values(
+    sources: Sequence[str], passed_over: Collection[str], now: datetime
+) -> dict[str, object]:
+    return {"sources": list(sources), "passed_over": list(passed_over), "now": to_stored(now)}
 
 
 def mark_recorded(connection: Connection, job: Job) -> None:

@@ -4,7 +4,6 @@ from dataclasses import dataclass
 from datetime import datetime
 from fnmatch import fnmatchcase
 
-from screener.core.clock import utc_now
 from screener.db.database import Connection
 from screener.db.incidents import Incident
 from screener.db.times import from_stored, to_stored
@@ -27,7 +26,7 @@ class Silence:
 
 
 def add(connection: Connection, pattern: str, expires_at: datetime, reason: str = "") -> Silence:
-    connection.execute("DELETE FROM silences WHERE expires_at <= ?", [to_stored(utc_now())])
+    connection.execute("DELETE FROM silences WHERE expires_at <= ?", [to_stored(connection.now)])
     rows = connection.execute(
         "INSERT INTO silences (pattern, reason, expires_at) VALUES (?, ?, ?) RETURNING id",
         [pattern, reason, to_stored(expires_at)],
@@ -44,7 +43,7 @@ def remove(connection: Connection, silence_id: int) -> bool:
 def active(connection: Connection) -> list[Silence]:
     rows = connection.execute(
         "SELECT id, pattern, reason, expires_at FROM silences WHERE expires_at > ? ORDER BY id",
-        [to_stored(utc_now())],
+        [to_stored(connection.now)],
     ).fetchall()
     return [Silence(row[0], row[1], row[2], from_stored(row[3])) for row in rows]
 

@@ -6,7 +6,6 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from typing import Any
 
-from screener.core.clock import utc_now
 from screener.db import queue
 from screener.db.database import Connection
 from screener.db.times import from_stored, to_stored
@@ -80,15 +79,15 @@ def was_scanned(connection: Connection, source: str) -> bool:
 def mark_scanned(connection: Connection, source: str) -> None:
     connection.execute(
         "UPDATE sources SET scanned_at = ?, problem = NULL, failing_since = NULL WHERE source = ?",
-        [to_stored(utc_now()), source],
+        [to_stored(connection.now), source],
     )
 
 
-def mark_failing(connection: Connection, source: str, problem: str, since: datetime) -> None:
+def mark_failing(connection: Connection, source: str, problem: str) -> None:
     connection.execute(
         "UPDATE sources SET problem = ?, failing_since = coalesce(failing_since, ?) "
         "WHERE source = ?",
-        [problem, to_stored(since), source],
+        [problem, to_stored(connection.now), source],
     )
 
 
@@ -108,7 +107,7 @@ def save_listing(connection: Connection, source: str, listing: Listing) -> None:
         "INSERT INTO listings VALUES (?, ?, ?, ?, ?, ?, ?)",
         [
             *(source, listing.repo, listing.ref, listing.commit),
-            *(to_stored(utc_now()), listing.retry, json.dumps(dict(listing.skipped))),
+            *(to_stored(connection.now), listing.retry, json.dumps(dict(listing.skipped))),
         ],
     )
 

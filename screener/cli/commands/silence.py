@@ -28,20 +28,19 @@ def add(
     db: options.DatabaseOption = None,
 ) -> None:
     """Hold back alerts. What is still open when the silence ends is told then."""
-    from screener.core.clock import utc_now
     from screener.core.text import did_you_mean
     from screener.core.userfiles.quantities import parse_duration
     from screener.db import silences
     from screener.reports.tables import print_note
 
     try:
-        expires_at = utc_now() + parse_duration(duration)
+        length = parse_duration(duration)
     except ValueError as error:
         raise UsageError(f"--for: {error}") from error
     with _store(db, writing=True) as connection:
-        added = silences.add(connection, _as_stored(pattern), expires_at, reason)
+        added = silences.add(connection, _as_stored(pattern), connection.now + length, reason)
         known = silences.known_names(connection)
-    until = f"{expires_at:%Y-%m-%d %H:%M} UTC"
+    until = f"{added.expires_at:%Y-%m-%d %H:%M} UTC"
     print_note(f"Silence {added.id} covers {added.pattern} until {until}.", Format.TABLE)
     if not any(map(added.matches, known)):
         note = f"It matches nothing screened so far.{did_you_mean(pattern, known)}"
