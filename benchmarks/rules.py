@@ -23,7 +23,7 @@ from screener.measure.measurement import Description, Measurement, Signature
 from screener.measure.metrics import catalog, integrity
 from screener.measure.readings import Readings
 from screener.measure.tensors.sketches import LENGTH
-from screener.screen import judging
+from screener.screening import judging
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
 METRICS = [metric.name for metric in catalog.expand()]

@@ -11,7 +11,7 @@ if TYPE_CHECKING:
     from screener.core.errors import ScreenerError
     from screener.core.verdicts import Severity, Verdict
     from screener.judge.judgement import Finding, Result
-    from screener.rank.standings import Agreement, Leaderboard, Standing
+    from screener.ranking.standings import Agreement, Leaderboard, Standing
 
 __all__ = [
     "Agreement",
@@ -27,7 +27,7 @@ __all__ = [
     "screen",
 ]
 
-_MODULES = ("core.errors", "core.verdicts", "judge.judgement", "rank.standings", "api")
+_MODULES = ("core.errors", "core.verdicts", "judge.judgement", "ranking.standings", "api")
 
 
 def __getattr__(name: str) -> Any:

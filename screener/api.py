@@ -13,7 +13,7 @@ from screener.core.userfiles.quantities import parse_size
 from screener.db import results
 from screener.db.database import Database
 from screener.judge.judgement import Result
-from screener.rank.standings import Leaderboard
+from screener.ranking.standings import Leaderboard
 
 
 class Options(TypedDict, total=False):
@@ -37,7 +37,9 @@ def screen(target: str | PathLike[str], **options: Unpack[Options]) -> Result:
     A run folder is screened in order, and its last result returned. A checkpoint that cannot be
     read gets the verdict ``unreadable``; a mistake in the options raises ScreenerError.
     """
-    from screener.screen.session import open_screener  # Reading history should not wait for numpy.
+    from screener.screening.session import (
+        open_screener,  # Reading history should not wait for numpy.
+    )
 
     with open_screener(**_settled(options)) as screener:
         return screener.screen_targets([fspath(target)])[-1]
@@ -59,10 +61,10 @@ def rank(
     **options: Unpack[Options],
 ) -> Leaderboard:
     """Screen and order checkpoints, as ``screener rank`` does."""
-    from screener.rank.field import Selection
-    from screener.rank.leaderboard import build_leaderboard
-    from screener.rank.scores import load_scores
-    from screener.screen.session import listed
+    from screener.ranking.field import Selection
+    from screener.ranking.leaderboard import build_leaderboard
+    from screener.ranking.scores import load_scores
+    from screener.screening.session import listed
 
     try:
         max_bytes = None if max_size is None else parse_size(max_size)

@@ -14,8 +14,8 @@ from screener.daemon.watches import Watch
 from screener.db.database import Database
 from screener.judge.judgement import Result
 from screener.measure.measurer import Measures, current_fingerprint
-from screener.screen import judging
-from screener.screen.screening import stored_measurement
+from screener.screening import judging
+from screener.screening.screener import stored_measurement
 from screener.sources.targets import resolve
 
 log = logging.getLogger(__name__)

@@ -36,7 +36,7 @@ from screener.measure.measurer import (
     unreadable,
     with_current_provenance,
 )
-from screener.screen.screening import stored_measurement
+from screener.screening.screener import stored_measurement
 from screener.sources.targets import NO_BASE
 
 log = logging.getLogger(__name__)

@@ -15,7 +15,7 @@ from screener.db.database import Connection
 from screener.db.run_progress import RunProgress
 from screener.judge.judgement import Result
 from screener.measure.measurement import Measurement
-from screener.screen import judging
+from screener.screening import judging
 
 log = logging.getLogger(__name__)
 

@@ -8,7 +8,7 @@ from screener.alerts.routing import Route
 from screener.daemon.config import Entry
 from screener.judge.rules.policy import load_policy
 from screener.measure.recipe import Recipe
-from screener.screen.judging import Criteria
+from screener.screening.judging import Criteria
 
 # A writer pauses while it gathers the next shard, and for longer the larger the model. Judgement,
 # not measurement: 10 s a GB is the pace of a slow network disk.

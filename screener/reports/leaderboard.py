@@ -8,8 +8,8 @@ from typing import Any
 from screener.core.verdicts import Verdict
 from screener.measure.metrics import catalog
 from screener.measure.metrics.catalog import STDERR
-from screener.rank.ordering import gap_warnings
-from screener.rank.standings import CAVEAT, Agreement, Leaderboard, Standing
+from screener.ranking.ordering import gap_warnings
+from screener.ranking.standings import CAVEAT, Agreement, Leaderboard, Standing
 from screener.reports.formats import Format
 from screener.reports.results import csv_columns, flat_row, print_unchecked
 from screener.reports.tables import Column, print_json, print_note, print_rows

@@ -20,8 +20,8 @@ from screener.db.database import Database
 from screener.db.overview import MAX_CHARTED_RUNS, overview
 from screener.judge.judgement import Result
 from screener.measure.metrics import catalog
-from screener.rank.ordering import gap_warnings, order, run_order
-from screener.rank.standings import CAVEAT, Leaderboard
+from screener.ranking.ordering import gap_warnings, order, run_order
+from screener.ranking.standings import CAVEAT, Leaderboard
 from screener.reports import charts
 from screener.reports.leaderboard import expected_sign
 from screener.reports.results import unchecked_notes

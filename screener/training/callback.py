@@ -20,8 +20,8 @@ from screener.core.errors import ScreenerError
 from screener.core.verdicts import Severity, Verdict
 from screener.judge.judgement import Result
 from screener.measure.metrics import integrity
-from screener.screen.screening import Screener
-from screener.screen.session import open_screener
+from screener.screening.screener import Screener
+from screener.screening.session import open_screener
 
 log = logging.getLogger(__name__)
 

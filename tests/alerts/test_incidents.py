@@ -15,7 +15,7 @@ from screener.core.depth import Depth
 from screener.core.verdicts import Severity
 from screener.db import incidents, silences
 from screener.judge.rules.policy import load_policy
-from screener.screen import judging
+from screener.screening import judging
 from tests.support.measurements import measured
 from tests.support.verdicts import COLLAPSED, LOSS_ROSE, NONFINITE
 

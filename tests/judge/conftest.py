@@ -2,7 +2,7 @@ import pytest
 
 from screener.db.database import Database
 from screener.judge.rules.policy import load_policy
-from screener.screen import judging
+from screener.screening import judging
 
 
 @pytest.fixture

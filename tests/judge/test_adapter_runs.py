@@ -3,7 +3,7 @@ import pytest
 from screener.db.database import Database
 from screener.judge.rules.policy import load_policy
 from screener.measure.measurement import Description, Signature
-from screener.screen import judging
+from screener.screening import judging
 from tests.support.measurements import measured
 
 

@@ -6,7 +6,7 @@ import pytest
 from screener.db.database import Database
 from screener.judge import cases
 from screener.judge.rules import policy
-from screener.screen import judging
+from screener.screening import judging
 from tests.support.measurements import measured
 
 

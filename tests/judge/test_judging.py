@@ -12,7 +12,7 @@ from screener.judge.entry import Entry, position_of
 from screener.judge.judgement import Result
 from screener.judge.rules.policy import load_policy
 from screener.measure.measurement import Signature
-from screener.screen import judging
+from screener.screening import judging
 from tests.support.measurements import START, measured
 
 CRITERIA = judging.Criteria(load_policy())

@@ -6,7 +6,7 @@ import pytest
 from screener.db import results
 from screener.judge import rollbacks
 from screener.judge.rollbacks import Save
-from screener.screen import judging
+from screener.screening import judging
 from tests.support.measurements import START, measured
 
 

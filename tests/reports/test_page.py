@@ -13,7 +13,7 @@ from screener.judge.rules.policy import load_policy
 from screener.measure.measurement import Description
 from screener.reports.axes import linear_axis
 from screener.reports.charts import last_good
-from screener.screen import judging
+from screener.screening import judging
 from tests.support.measurements import START, measured
 
 HOSTILE = '<img src=x onerror="document.title=1">'

@@ -9,7 +9,7 @@ from transformers import (
 )
 
 from screener import ScreenerError
-from screener.screen.screening import Screener
+from screener.screening.screener import Screener
 from screener.training import ScreenerCallback
 from tests.support.models import save, tiny_tokenizer, trained_llama, training_sequences
 

@@ -43,7 +43,7 @@ def check(
     """
     from screener.cli.setup import narrate, results_path
     from screener.reports.results import print_results
-    from screener.screen.session import open_screener
+    from screener.screening.session import open_screener
 
     narrate()
     with open_screener(

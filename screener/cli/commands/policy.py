@@ -88,7 +88,7 @@ def replay(
     from screener.db.query import snapshot
     from screener.judge.rules.policy import load_policy
     from screener.reports.tables import Column, print_note, print_rows
-    from screener.screen import judging
+    from screener.screening import judging
 
     criteria = judging.Criteria(load_policy([*(files or ()), *(layers or ())]), domain)
     rows, count = [], 0

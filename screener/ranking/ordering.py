@@ -11,7 +11,7 @@ from screener.judge.judgement import Result
 from screener.measure.embeddings.domains import BUILT_IN_DOMAINS
 from screener.measure.metrics.definition import Metric
 from screener.measure.readings import Reading
-from screener.rank.standings import Leaderboard, Standing
+from screener.ranking.standings import Leaderboard, Standing
 
 # Random rows are the most dispersed of all, so these would win whatever the policy calls them.
 _NOT_TRAINED = {"untrained": "its weights are untrained", "head_random": "its head is untrained"}

@@ -7,11 +7,11 @@ import pytest
 
 import screener
 from screener.core.depth import Depth
-from screener.core.errors import ChangedError
+from screener.core.errors import ChangedError, CorruptError
 from screener.core.resources import Resources
 from screener.measure.measurer import Measurer
 from screener.measure.recipe import Recipe
-from screener.screen.session import open_screener
+from screener.screening.session import open_screener
 from screener.sources.hub import replies
 from screener.sources.targets import resolve
 from tests.support.hub import FakeHub, forget_shared_files
@@ -177,7 +177,7 @@ def test_only_its_own_files_excuse_an_unreadable_checkpoint(
 
     def open_while_it_grows(*_, **__):
         (tmp_path / growing).write_text("{}  ")
-        raise screener.errors.CorruptError("Damaged.")
+        raise CorruptError("Damaged.")
 
     monkeypatch.setattr("screener.measure.measurer.open_checkpoint", open_while_it_grows)
     with Measurer(Resources()) as measurer:

@@ -4,7 +4,7 @@ import pytest
 
 from screener.core.errors import UsageError
 from screener.core.location import Location
-from screener.rank.scores import Scores, load_scores
+from screener.ranking.scores import Scores, load_scores
 
 
 @pytest.mark.parametrize(

@@ -10,7 +10,7 @@ from screener.core.errors import NotFoundError
 from screener.core.location import Location
 from screener.core.progress import progress
 from screener.judge.judgement import Result
-from screener.screen.screening import CANNOT_READ, Screener
+from screener.screening.screener import CANNOT_READ, Screener
 from screener.sources.discovery import Scan, is_wanted
 from screener.sources.targets import expand
 

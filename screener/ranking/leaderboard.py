@@ -14,13 +14,13 @@ from screener.judge.judgement import Result
 from screener.measure.metrics import catalog
 from screener.measure.metrics.definition import Metric
 from screener.measure.recipe import Recipe
-from screener.rank.agreement import agreement
-from screener.rank.field import Field, Selection, find_field, screen_field
-from screener.rank.ordering import change_from, order
-from screener.rank.scores import Scores
-from screener.rank.standings import Leaderboard, Standing
-from screener.screen.screening import Screener
-from screener.screen.session import open_screener
+from screener.ranking.agreement import agreement
+from screener.ranking.field import Field, Selection, find_field, screen_field
+from screener.ranking.ordering import change_from, order
+from screener.ranking.scores import Scores
+from screener.ranking.standings import Leaderboard, Standing
+from screener.screening.screener import Screener
+from screener.screening.session import open_screener
 
 log = logging.getLogger(__name__)
 

@@ -9,9 +9,9 @@ from screener.judge.rules.policy import load_policy
 from screener.measure.embeddings.domains import BUILT_IN_DOMAINS
 from screener.measure.measurement import Description
 from screener.measure.metrics import catalog
-from screener.rank.agreement import agreement
-from screener.rank.ordering import change_from, order, pretraining_notes
-from screener.rank.standings import Leaderboard, Standing
+from screener.ranking.agreement import agreement
+from screener.ranking.ordering import change_from, order, pretraining_notes
+from screener.ranking.standings import Leaderboard, Standing
 from tests.support.measurements import START, measured
 
 GAP = catalog.lookup("gap_math")

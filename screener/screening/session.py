@@ -13,8 +13,8 @@ from screener.db.database import Database
 from screener.judge.rules.policy import load_policy
 from screener.measure.measurer import Measurer, Measures
 from screener.measure.recipe import Recipe
-from screener.screen.judging import Criteria
-from screener.screen.screening import Screener
+from screener.screening.judging import Criteria
+from screener.screening.screener import Screener
 from screener.sources.targets import NO_BASE, resolve
 
 PathArgument = str | PathLike[str]

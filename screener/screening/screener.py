@@ -34,8 +34,8 @@ from screener.measure.measurer import (
     with_current_provenance,
 )
 from screener.measure.recipe import Recipe
-from screener.screen import judging
-from screener.screen.judging import Criteria
+from screener.screening import judging
+from screener.screening.judging import Criteria
 from screener.sources.targets import expand, resolve
 
 log = logging.getLogger(__name__)
