@@ -4,23 +4,18 @@ A checkpoint that crashes a library or exhausts memory then ends the child and n
 daemon stays small, only the measuring is niced, and stopping never has to wait for it.
 """
 
-import multiprocessing
 import os
-import signal
 import threading
 from contextlib import suppress
-from multiprocessing.connection import Connection
-from multiprocessing.process import BaseProcess
-from typing import Any
 
 from screener.core.errors import ScreenerError
 from screener.core.location import Location
 from screener.core.resources import Resources
 from screener.daemon import logs
-from screener.measure.cluster import WorkerDiedError
 from screener.measure.measurement import Measurement
 from screener.measure.measurer import Measurer
 from screener.measure.recipe import Recipe
+from screener.measure.worker import Channel, Worker, WorkerDiedError
 
 
 class IsolatedMeasurer:
@@ -29,14 +24,14 @@ class IsolatedMeasurer:
     def __init__(self, resources: Resources, nice: int, log_format: str, *, warm: bool) -> None:
         """With ``warm``, the probe's worker is started ahead of each checkpoint."""
         self._settings = (resources, nice, log_format, warm)
-        self._child: tuple[BaseProcess, Connection[Any, Any]] | None = None
+        self._child: Worker | None = None
         self._warm = warm
         self._starting = threading.Lock()
         self._closed = False
 
     def warm_up(self) -> None:
         if self._warm:
-            with suppress(EOFError, OSError):  # It is tried again when there is work.
+            with suppress(WorkerDiedError, OSError):  # It is tried again when there is work.
                 self._started()
 
     @property
@@ -44,21 +39,19 @@ class IsolatedMeasurer:
         """Starts the child if need be, so that no checkpoint is claimed before it can be read."""
         try:
             self._started()
-        except (EOFError, OSError):
+        except (WorkerDiedError, OSError):
             return 0
         return 1
 
     def measure(
         self, location: Location, recipe: Recipe, base: Location | None = None
     ) -> Measurement:
-        process = None
         try:
-            process, pipe = self._started()
-            pipe.send((location, recipe, base))
-            reply: Measurement | ScreenerError = pipe.recv()
-        except (EOFError, OSError) as error:
+            reply: Measurement | ScreenerError = self._started().ask((location, recipe, base))
+        except (WorkerDiedError, OSError) as error:
+            fate = "could not start" if isinstance(error, OSError) else error
             raise WorkerDiedError(
-                f"The process that measured {location.name} {_fate(process)}. "
+                f"The process that measured {location.name} {fate}. "
                 "Check the machine's memory, and try `screener check` on it."
             ) from error
         if isinstance(reply, ScreenerError):
@@ -68,59 +61,31 @@ class IsolatedMeasurer:
     def close(self) -> None:
         self._closed = True
         if self._child:
-            self._child[0].kill()
-            self._child[0].join(1)
+            self._child.stop()
 
-    def _started(self) -> tuple[BaseProcess, "Connection[Any, Any]"]:
+    def _started(self) -> Worker:
         with self._starting:
-            if self._child is None or not self._child[0].is_alive():
+            if self._child is None or not self._child.alive:
                 if self._closed:
-                    raise EOFError
-                # A fork would inherit the database's locks.
-                context = multiprocessing.get_context("spawn")
-                ours, theirs = context.Pipe()
-                process = context.Process(target=_serve, args=(theirs, *self._settings))
-                process.daemon = True
-                with theirs:
-                    process.start()
-                self._child = (process, ours)
-                if self._closed:
-                    process.kill()
-                ours.recv()
+                    raise WorkerDiedError("was stopped")
+                self._child = Worker(__name__)
+                if self._closed:  # close() came too early to see this child.
+                    self._child.stop()
+                self._child.ask(self._settings)
             return self._child
 
 
-def _fate(process: BaseProcess | None) -> str:
-    if process is None:
-        return "could not start"
-    process.join(1)
-    code = process.exitcode or 0
-    return f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
-
-
-def _serve(
-    pipe: "Connection[Any, Any]", resources: Resources, nice: int, log_format: str, warm: bool
-) -> None:
-    # Ctrl-C and service managers signal the whole group. The daemon decides when this one ends.
-    for number in (signal.SIGINT, signal.SIGTERM):
-        signal.signal(number, lambda *_: None)
-    threading.Thread(target=_exit_with_parent, daemon=True).start()
+def serve(parent: Channel) -> None:
+    resources, nice, log_format, warm = parent.receive()
     os.nice(nice)
     logs.configure(log_format)
-    with Measurer(resources) as measurer, suppress(EOFError, ConnectionError):
-        pipe.send("ready")
+    with Measurer(resources) as measurer:
+        parent.send("ready")
         while True:
             if warm:
                 measurer.warm_up()
-            request = pipe.recv()
+            request = parent.receive()
             try:
-                pipe.send(measurer.measure(*request))
+                parent.send(measurer.measure(*request))
             except ScreenerError as error:
-                pipe.send(error)
-
-
-def _exit_with_parent() -> None:
-    parent = multiprocessing.parent_process()
-    assert parent is not None
-    parent.join()
-    os._exit(0)
+                parent.send(error)

@@ -7,12 +7,13 @@ from contextlib import suppress
 from functools import cache
 from typing import TYPE_CHECKING, Self
 
-from screener.core.errors import SourceUnavailableError, TransientError, UsageError
+from screener.core.errors import SourceUnavailableError, UsageError
 from screener.core.location import Location
 from screener.core.resources import Resources
 from screener.measure.measurement import Measurement
 from screener.measure.measurer import Measurer
 from screener.measure.recipe import Recipe
+from screener.measure.worker import WorkerDiedError
 
 if TYPE_CHECKING:
     from distributed import Client
@@ -22,12 +23,8 @@ _SECONDS_BETWEEN_COUNTS = 2
 _creating = threading.Lock()
 
 
-class WorkerDiedError(TransientError):
-    """The process that was measuring a checkpoint ended, perhaps because of that checkpoint."""
-
-
 class ClusterMeasurer:
-    """Like ``pipeline.Measurer``: call ``measure`` from up to ``slots`` threads at once."""
+    """Like ``Measurer``: call ``measure`` from up to ``slots`` threads at once."""
 
     def __init__(self, address: str, resources: Resources | None = None) -> None:
         self._address = address

@@ -4,7 +4,6 @@ import logging
 from collections.abc import Iterable
 from contextlib import ExitStack, suppress
 from dataclasses import replace
-from functools import partial
 from typing import Protocol, Self
 
 from screener.checkpoints.checkpoint import Checkpoint
@@ -24,13 +23,11 @@ from screener.core.errors import (
 )
 from screener.core.location import Location
 from screener.core.resources import Resources
-from screener.measure.embeddings.metrics import EmbeddingMetrics, measure_embeddings
+from screener.measure.embeddings.metrics import measure_embeddings
 from screener.measure.faults import check_faults
 from screener.measure.geometry.blas import single_threaded_blas
-from screener.measure.geometry.gram import CpuGram
 from screener.measure.measurement import Description, Measurement, Signature
 from screener.measure.probe.prober import Prober, why_not
-from screener.measure.probe.products import gram_maker
 from screener.measure.readings import Readings
 from screener.measure.recipe import Recipe
 from screener.measure.tensors.scan import scan_weights
@@ -117,7 +114,12 @@ class Measurer:
             with suppress(UnreadableError, SourceUnavailableError):  # Then it is read by range.
                 self._fetch([], checkpoint, stack)
 
-        embeddings = self._measure_embeddings(checkpoint, recipe)
+        embeddings = measure_embeddings(
+            checkpoint,
+            recipe.token_domains,
+            sampled=recipe.depth is Depth.SAMPLE,
+            threads=self._resources.thread_count,
+        )
         files = checkpoint.weights.files
         readings, signature = embeddings.readings, _published_hashes(files)
         if recipe.depth.reaches(Depth.WEIGHTS):
@@ -142,19 +144,6 @@ class Measurer:
             saved_at=max((file.modified_at for file in files if file.modified_at), default=None),
             bytes_read=folder.bytes_read + (base.folder.bytes_read if base.folder else 0),
         )
-
-    def _measure_embeddings(self, checkpoint: Checkpoint, recipe: Recipe) -> EmbeddingMetrics:
-        measure = partial(measure_embeddings, checkpoint, recipe.token_domains)
-        matrix = checkpoint.embeddings.output or checkpoint.embeddings.input
-        if recipe.depth is Depth.SAMPLE or matrix is None:
-            return measure(sampled=recipe.depth is Depth.SAMPLE)
-        try:
-            with gram_maker(self._resources, *matrix.shape) as new_gram:
-                return measure(sampled=False, new_gram=new_gram)
-        except ProbeFailedError as error:
-            log.warning("The GPU failed, so the CPU takes over: %s", error)
-            on_cpu = partial(CpuGram, threads=self._resources.thread_count)
-            return measure(sampled=False, new_gram=on_cpu)
 
     def _fetch_for_probe(self, checkpoint: Checkpoint, stack: ExitStack) -> str | None:
         """Returns why there can be no probe, if so."""

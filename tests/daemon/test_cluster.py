@@ -10,8 +10,9 @@ from distributed import Client, LocalCluster
 
 from screener.core.depth import Depth
 from screener.core.errors import GoneError, SourceUnavailableError
-from screener.measure.cluster import ClusterMeasurer, WorkerDiedError
+from screener.measure.cluster import ClusterMeasurer
 from screener.measure.recipe import Recipe
+from screener.measure.worker import WorkerDiedError
 from screener.sources.targets import resolve
 from tests.support.daemons import (
     DaemonProcess,

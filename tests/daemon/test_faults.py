@@ -53,7 +53,7 @@ def read_until(stream, pattern):
 
 def measuring_child(daemon):
     children = psutil.Process(daemon.process.pid).children()
-    return next(child for child in children if "spawn_main" in " ".join(child.cmdline()))
+    return next(child for child in children if "screener.daemon.isolation" in child.cmdline())
 
 
 def has_ended(process):

@@ -10,7 +10,7 @@ import pytest
 from screener.core.errors import SourceUnavailableError
 from screener.daemon import jobs
 from screener.daemon import verdicts as recording
-from screener.measure.cluster import WorkerDiedError
+from screener.measure.worker import WorkerDiedError
 from screener.screening import judging
 from tests.support.daemons import query, verdicts, wait_until, write_checkpoint, write_config
 

@@ -10,18 +10,17 @@ from screener.measure.embeddings.sampling import RowSample
 from screener.measure.embeddings.streaming import RowStream
 from screener.measure.embeddings.survey import Geometry, Request, Survey
 from screener.measure.geometry.estimates import CosineEstimates, Estimate
-from screener.measure.geometry.gram import NewGram
 from screener.measure.geometry.moments import CosineMoments, dispersion_gap
 from screener.measure.geometry.rows import Rows, has_direction, normalize, row_norms
 
 
-def survey_exactly(request: Request, new_gram: NewGram) -> Survey:
+def survey_exactly(request: Request, threads: int) -> Survey:
     passes = _Passes(request)
     centered = Geometry()
     with RowStream(request.matrix, passes=2 if request.is_head else 1) as stream:
-        raw = passes.geometry(stream.map(passes.raw_units), new_gram, centered=False)
+        raw = passes.geometry(stream.map(passes.raw_units), threads, centered=False)
         if request.is_head and raw.cosines:
-            centered = passes.geometry(stream.map(passes.centered_units), new_gram, centered=True)
+            centered = passes.geometry(stream.map(passes.centered_units), threads, centered=True)
     sample = passes.kept.select(request.blocks.ravel())
     norms = passes.norms[request.has_token]
     return Survey(sample, len(norms), norms, passes.nonfinite_values, raw, centered, sampled=False)
@@ -58,8 +57,8 @@ class _Passes:
         rows -= self._center()
         return normalize(rows)
 
-    def geometry(self, blocks: Iterable[Rows], new_gram: NewGram, *, centered: bool) -> Geometry:
-        moments = CosineMoments(self.request.matrix.shape[1], new_gram)
+    def geometry(self, blocks: Iterable[Rows], threads: int, *, centered: bool) -> Geometry:
+        moments = CosineMoments(self.request.matrix.shape[1], threads)
         for units in blocks:
             moments.add(units)
         if (cosines := moments.cosines()) is None:

@@ -17,7 +17,6 @@ from screener.measure.embeddings.sampling import RowSample, rows_per_block, spre
 from screener.measure.embeddings.survey import Request, Survey
 from screener.measure.geometry.capacity import LOW_EPSILON, capacity_log10
 from screener.measure.geometry.estimates import Estimate, cosine_histogram
-from screener.measure.geometry.gram import CpuGram, NewGram
 from screener.measure.geometry.moments import Cosines
 from screener.measure.geometry.rows import has_direction, normalize
 from screener.measure.metrics import geometric
@@ -38,7 +37,7 @@ def measure_embeddings(
     domains: Mapping[str, TokenDomain],
     *,
     sampled: bool,
-    new_gram: NewGram = CpuGram,
+    threads: int = 1,
     seed: int = 0,
 ) -> EmbeddingMetrics:
     embeddings, vocabulary = checkpoint.embeddings, checkpoint.vocabulary
@@ -54,7 +53,7 @@ def measure_embeddings(
             request = Request(matrix, has_token, blocks, role == "output", members)
             estimate = sampled and len(request.blocks) > 1
             surveys[matrix] = (
-                survey_sample(request) if estimate else survey_exactly(request, new_gram)
+                survey_sample(request) if estimate else survey_exactly(request, threads)
             )
 
     recorder = _Recorder(Readings(), sampled)

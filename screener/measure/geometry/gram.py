@@ -1,10 +1,8 @@
 """The Gram matrix AᵀA of rows that arrive in blocks. Nearly all of ε's cost is here."""
 
 import math
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from itertools import combinations
-from typing import Protocol
 
 import numpy as np
 
@@ -14,19 +12,7 @@ from screener.measure.geometry.rows import Rows, Vector
 _NARROWEST_TILE, _WIDEST_TILE = 256, 1024
 
 
-class Gram(Protocol):
-    def add(self, rows: Rows) -> None: ...
-
-    def summarize(self, vector: Vector) -> tuple[float, Vector]:
-        """‖G‖²_F and G·vector, both summed in float64."""
-        ...
-
-
-NewGram = Callable[[int], Gram]
-"""Makes an empty Gram matrix of the given width."""
-
-
-class CpuGram:
+class Gram:
     """Keeps only the upper tiles, and shares them out among its threads."""
 
     def __init__(self, width: int, threads: int = 1, tile: int | None = None) -> None:
@@ -49,6 +35,7 @@ class CpuGram:
                 product.result()
 
     def summarize(self, vector: Vector) -> tuple[float, Vector]:
+        """‖G‖²_F and G·vector, both summed in float64."""
         squared_norm, product = 0.0, np.zeros_like(vector)
         for a, b, tile in self._tiles:
             squares = float(np.einsum("ij,ij->", tile, tile, dtype=np.float64))

@@ -10,7 +10,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from screener.measure.geometry.gram import CpuGram, NewGram
+from screener.measure.geometry.gram import Gram
 from screener.measure.geometry.rows import Rows, Vector
 
 
@@ -34,9 +34,9 @@ class Cosines:
 class CosineMoments:
     """Takes unit rows in blocks, in O(n·d²) time and O(d²) memory."""
 
-    def __init__(self, width: int, new_gram: NewGram = CpuGram) -> None:
+    def __init__(self, width: int, threads: int = 1, tile: int | None = None) -> None:
         self.count = 0
-        self._gram = new_gram(width)
+        self._gram = Gram(width, threads, tile)
         self._origin = np.zeros(width, np.float32)
         self._offsets = np.zeros(width)
 

@@ -10,15 +10,13 @@ from screener.core.resources import Resources
 from screener.measure.probe.eligibility import why_not
 from screener.measure.probe.gpus import check_device, visible_gpus
 from screener.measure.probe.jobs import Job, Reply
-from screener.measure.probe.process import WorkerProcess
+from screener.measure.probe.process import ProbeProcess
 from screener.measure.probe.reference import ReferenceText
 from screener.measure.probe.scratch import scratch_folder
 from screener.measure.probe.staging import stage
 from screener.measure.readings import Readings
 
 __all__ = ["Prober", "why_not"]
-
-_WORKER = "screener.measure.probe.worker"
 
 
 class Prober:
@@ -27,7 +25,7 @@ class Prober:
     def __init__(self, resources: Resources) -> None:
         check_device(resources.device)
         self._resources = resources
-        self._worker: WorkerProcess | None = None
+        self._worker: ProbeProcess | None = None
         self._closed = threading.Event()
         self._turn = threading.Lock()
 
@@ -62,12 +60,12 @@ class Prober:
         if worker := self._worker:
             worker.stop()
 
-    def _ready_worker(self) -> WorkerProcess:
+    def _ready_worker(self) -> ProbeProcess:
         gpus = visible_gpus(self._resources.device)
         if self._worker and not (self._worker.alive and self._worker.gpus == gpus):
             self._worker.stop()
             self._worker = None
-        self._worker = self._worker or WorkerProcess(_WORKER, self._resources, gpus)
+        self._worker = self._worker or ProbeProcess(self._resources, gpus)
         return self._worker
 
     def _ask(self, job: Job) -> Readings | ScreenerError:
@@ -76,7 +74,7 @@ class Prober:
         try:
             if self._closed.is_set():  # close() may have come too early to see this worker.
                 worker.stop()
-            reply: Reply = worker.ask(job)
+            reply: Reply = worker.run(job)
             # Only a process's exit frees its CUDA context, and a failure may have left it unsound.
             reusable = not reply.used_gpu and not isinstance(reply.outcome, ProbeFailedError)
             return reply.outcome

@@ -6,24 +6,22 @@ from contextlib import suppress
 
 from screener.core.errors import ProbeFailedError, ScreenerError
 from screener.measure.probe.jobs import Job, Reply
-from screener.measure.probe.lifeline import attach
 from screener.measure.readings import Readings
+from screener.measure.worker import Channel
 
 
-def serve() -> None:
-    connection = attach()
+def serve(parent: Channel) -> None:
     import torch
 
     import screener.measure.probe.loading  # noqa: F401
 
     gc.freeze()  # Or each collection would walk all of torch and transformers.
-    with suppress(EOFError, ConnectionError):
-        while True:
-            outcome = _attempt(connection.recv())
-            used_mps = torch.backends.mps.is_available() and torch.mps.driver_allocated_memory() > 0
-            connection.send(Reply(outcome, used_gpu=torch.cuda.is_initialized() or used_mps))
-            del outcome
-            _release_memory()
+    while True:
+        outcome = _attempt(parent.receive())
+        used_mps = torch.backends.mps.is_available() and torch.mps.driver_allocated_memory() > 0
+        parent.send(Reply(outcome, used_gpu=torch.cuda.is_initialized() or used_mps))
+        del outcome
+        _release_memory()
 
 
 def _attempt(job: Job) -> Readings | ScreenerError:
@@ -48,7 +46,3 @@ def _release_memory() -> None:
     gc.collect()
     with suppress(AttributeError):
         ctypes.CDLL(None).malloc_trim(0)
-
-
-if __name__ == "__main__":
-    serve()

@@ -1,18 +1,15 @@
-from functools import partial
-
 import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from screener.measure.geometry.gram import CpuGram
 from screener.measure.geometry.moments import CosineMoments
 from screener.measure.geometry.rows import normalize, row_norms
 from tests.support import brute_force
 
 
 def streamed(rows, block, tile=4096):
-    moments = CosineMoments(rows.shape[1], partial(CpuGram, threads=2, tile=tile))
+    moments = CosineMoments(rows.shape[1], threads=2, tile=tile)
     for start in range(0, len(rows), block):
         moments.add(normalize(rows[start : start + block].copy()))
     return moments

@@ -45,7 +45,7 @@ def wait_for(condition):
 
 def worker_of(prober):
     wait_for(lambda: prober._worker and prober._worker.alive)
-    return psutil.Process(prober._worker._process.pid)
+    return psutil.Process(prober._worker.process.pid)
 
 
 def test_a_death_fails_one_checkpoint_and_the_next_worker_lasts(folder, tmp_path, temporary, capfd):
