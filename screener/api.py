@@ -9,6 +9,7 @@ from typing import Literal, TypedDict, Unpack
 
 from screener.core.errors import UsageError
 from screener.core.text import did_you_mean, is_utf8
+from screener.core.userfiles.patterns import check_pattern
 from screener.core.userfiles.quantities import parse_size
 from screener.db import results
 from screener.db.database import Database
@@ -70,6 +71,8 @@ def rank(
         max_bytes = None if max_size is None else parse_size(max_size)
     except ValueError as error:
         raise UsageError(str(error)) from error
+    for pattern in (*listed(include), *listed(exclude), *listed(branches)):
+        check_pattern(pattern)
     selection = Selection(
         listed(targets), listed(org), listed(include), listed(exclude), listed(branches), max_bytes
     )

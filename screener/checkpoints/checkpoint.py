@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from screener.checkpoints.parameters import count_parameters
 from screener.checkpoints.tensor import Tensor
 from screener.checkpoints.vocabulary import Vocabulary
 from screener.sources.files import File, Folder
@@ -74,3 +75,8 @@ class Checkpoint:
     step: int | None = None
     finished: bool | None = None
     declared_base: str | None = None
+
+    @property
+    def parameters(self) -> int:
+        """The same for a quantized model as for its float original."""
+        return count_parameters(self.weights.tensors, self.config)

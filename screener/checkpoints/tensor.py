@@ -20,6 +20,8 @@ class Tensor(ABC):
     """The file that holds it, or its first part."""
     is_float: bool
     """Whether ``read`` gives real values. False for integers and packed codes."""
+    unpacked_size: int | None = None
+    """How many values its bytes stand for, where they are of a type that cannot be decoded."""
 
     @property
     @abstractmethod

@@ -13,24 +13,18 @@ from pydantic import (
     Field,
     FiniteFloat,
     StrictInt,
-    StringConstraints,
     model_validator,
 )
 
 from screener.core.depth import Depth
-from screener.core.errors import UsageError
 from screener.core.resources import Resources
 from screener.core.userfiles.documents import read_yaml
 from screener.core.userfiles.quantities import parse_duration, parse_size
-from screener.core.userfiles.schema import Section, validate
+from screener.core.userfiles.schema import Patterns, Section, Text, Texts, checked_by, validate
 from screener.core.verdicts import Severity
 from screener.measure.metrics.catalog import check_domain_name
 
 DEFAULT_PATH = Path("screener.yaml")
-
-
-def _listed(value: object) -> object:
-    return [value] if isinstance(value, str) else value
 
 
 def _entry_list(value: object) -> object:
@@ -42,14 +36,7 @@ def _entry_list(value: object) -> object:
 def _not_blank(value: object) -> object:
     if isinstance(value, str) and not value.strip():
         raise ValueError("it is empty. Give a path.")
-    return value
-
-
-def _domain(name: str) -> str:
-    try:
-        return check_domain_name(name)
-    except UsageError as error:
-        raise ValueError(str(error)) from error
+    return str(value) if type(value) in (int, float) else value
 
 
 def _shaped(pattern: str, expected: str) -> AfterValidator:
@@ -72,9 +59,7 @@ def _address(typed: object) -> tuple[str, int]:
     raise ValueError(f"expected a port or host:port, such as 9184, not {text!r:.60}.")
 
 
-Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
-Texts = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
-Domain = Annotated[Text, AfterValidator(_domain)]
+Domain = Annotated[Text, checked_by(check_domain_name)]
 FilePath = Annotated[Path, BeforeValidator(_not_blank)]
 Duration = Annotated[timedelta, BeforeValidator(parse_duration)]
 Size = Annotated[int, BeforeValidator(parse_size)]
@@ -131,9 +116,9 @@ class Entry(Settings):
     dir: FilePath | None = None
     org: Annotated[Text, _shaped(r"[\w.-]+", "an organisation's or user's name")] | None = None
     repo: Annotated[Text, _shaped(r"([\w.-]+/)?[\w.-]+", "org/name")] | None = None
-    include: Texts = ()
-    exclude: Texts = ()
-    branches: Texts = ()
+    include: Patterns = ()
+    exclude: Patterns = ()
+    branches: Patterns = ()
     branch_checks: Annotated[StrictInt, Field(ge=1)] = 20
 
     @model_validator(mode="after")

@@ -208,11 +208,10 @@ def _why_missing(needs: Depth, asked: Depth, no_probe: str | None) -> str:
 
 
 def _describe(checkpoint: Checkpoint, cosine_histogram: tuple[int, ...]) -> Description:
-    tensors = set(checkpoint.weights.tensors.values())  # Tied names share one.
     return Description(
         layout=checkpoint.weights.layout,
         architecture=architecture(checkpoint.config),
-        parameters=sum(tensor.size for tensor in tensors if tensor.is_float),
+        parameters=checkpoint.parameters,
         tokenizer_family=checkpoint.vocabulary.family if checkpoint.vocabulary else None,
         declared_base=checkpoint.declared_base,
         finished=checkpoint.finished,

@@ -128,8 +128,8 @@ def _tensor(file: File, data_start: int, entry: Entry) -> tuple[Tensor, StoredTe
     if not shape or shape[-1] % length:
         raise limits.damaged(file.name, f"the rows of {name} are not whole {kind.name} blocks")
     blocks = StoredTensor(name, (math.prod(shape) // length * width,), "uint8", file, offset)
-    tensor = BlockTensor(blocks, shape, kind) if _can_decode(kind) else blocks
-    return tensor, blocks
+    blocks.unpacked_size = math.prod(shape)
+    return BlockTensor(blocks, shape, kind) if _can_decode(kind) else blocks, blocks
 
 
 @functools.cache

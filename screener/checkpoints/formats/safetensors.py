@@ -1,6 +1,7 @@
 """safetensors: eight bytes of length, a JSON header, then the values with no gaps."""
 
 import json
+import math
 from typing import Any
 
 from screener.checkpoints.checkpoint import WeightSet
@@ -106,7 +107,9 @@ def _tensor(file: File, body: int, name: str, entry: object) -> StoredTensor:
         raise damaged(file.name, f"{name} has no start and end")
     first, last = offsets
     if code in _PACKED_TYPES:
-        return StoredTensor(name, (last - first,), "uint8", file, body + first)
+        packed = StoredTensor(name, (last - first,), "uint8", file, body + first)
+        packed.unpacked_size = min(math.prod(shape), 2 * packed.size)
+        return packed
     if code not in _TYPE_NAMES:
         raise limits.unknown_type(file.name, name, code)
     tensor = StoredTensor(name, shape, _TYPE_NAMES[code], file, body + first)

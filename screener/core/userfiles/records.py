@@ -6,7 +6,7 @@ import json
 import re
 import unicodedata
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from itertools import chain
 from pathlib import Path
@@ -20,6 +20,10 @@ TEXT_COLUMN = "text"
 MAX_RECORD_CHARACTERS = 10_000_000  # Several long novels.
 _DELIMITERS = ",;\t"
 _PARQUET_BATCH = 1024
+_ROW_SIZES = """
+    SELECT coalesce(max(size), 0), coalesce(sum(size), 0)
+    FROM (SELECT list_sum([0, *COLUMNS(*)]) AS size FROM (SELECT strlen(COLUMNS(*)::TEXT) {}))
+"""
 _NOT_TEXT = re.compile(r"[\x00\ud800-\udfff]")
 
 
@@ -61,30 +65,61 @@ class Row:
         return "\n".join(line.rstrip() for line in lines).strip("\n")
 
 
-def read_rows(path: Path) -> Iterator[Row]:
+@dataclass(frozen=True)
+class Limit:
+    """How large a file may be, where its reader keeps it whole or uses only a sample."""
+
+    size: int
+    """In bytes, once unpacked."""
+    lines: int
+    advice: str
+
+    def enforce(self, path: Path, size: int, lines: int = 0) -> None:
+        for found, most, unit in ((size, self.size, "bytes"), (lines, self.lines, "lines")):
+            if found > most:
+                raise UsageError(
+                    f"{path} has {found:,} {unit}; the limit is {most:,}. {self.advice}"
+                )
+
+
+def read_rows(path: Path, limit: Limit | None = None) -> Iterator[Row]:
     """Every row that is not blank, one at a time."""
-    reader = _READERS.get(path.suffix.lower())
-    if reader is None:
-        raise UsageError(f"{path}: cannot tell its format. End its name in {', '.join(_READERS)}.")
+    suffix = path.suffix.lower()
+    if suffix not in _SUFFIXES:
+        raise UsageError(f"{path}: cannot tell its format. End its name in {', '.join(_SUFFIXES)}.")
     with explain_read_errors(path):
-        yield from reader(path)
+        if limit:
+            limit.enforce(path, path.stat().st_size)
+        if suffix == ".parquet":
+            yield from _read_parquet(path, limit)
+            return
+        if limit and path.is_file():  # A pipe can be read only once.
+            limit.enforce(path, 0, _count_lines(path))
+        yield from _TEXT_READERS[suffix](path)
 
 
-def read_texts(path: Path, column: str = TEXT_COLUMN) -> Iterator[str]:
+def read_texts(path: Path, column: str = TEXT_COLUMN, limit: Limit | None = None) -> Iterator[str]:
     """Every text that is not blank: a .txt file's lines, or one column of another format."""
-    return filter(None, (row.text(column) for row in read_rows(path)))
+    return filter(None, (row.text(column) for row in read_rows(path, limit)))
+
+
+def _count_lines(path: Path) -> int:
+    with path.open(encoding=ENCODING) as file:
+        return sum(part.count("\n") for part in iter(lambda: file.read(1 << 20), ""))
 
 
 def _lines(path: Path, file: IO[str]) -> Iterator[str]:
     while line := file.readline(MAX_RECORD_CHARACTERS + 1):
         if len(line) > MAX_RECORD_CHARACTERS:
-            raise UsageError(
-                f"{path} has a line of over {MAX_RECORD_CHARACTERS:,} characters. Split it."
-            )
+            raise _too_long(path)
         if "\0" in line:
             raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.")
         # Files that were joined end to end have a byte-order mark at each seam.
         yield line.removeprefix("\ufeff")
+
+
+def _too_long(path: Path) -> UsageError:
+    return UsageError(f"{path} has a line of over {MAX_RECORD_CHARACTERS:,} characters. Split it.")
 
 
 def _read_txt(path: Path) -> Iterator[Row]:
@@ -146,27 +181,35 @@ def _csv_records(path: Path, lines: Iterator[str]) -> Iterator[tuple[str, list[s
         ) from error
 
 
-def _read_parquet(path: Path) -> Iterator[Row]:
+def _read_parquet(path: Path, limit: Limit | None) -> Iterator[Row]:
+    """A few kilobytes may unpack to terabytes, so the rows are measured before any is fetched."""
     import duckdb
 
     path.open("rb").close()  # A missing file is then worded as for any other format.
+    settings: dict[str, Any] = {"threads": 1, "memory_limit": "500MB", "temp_directory": ""}
+    source = "FROM read_parquet(?, hive_partitioning = false)"
+    file = [glob.escape(str(path.absolute()))]
     try:
-        with duckdb.connect(config={"threads": 1}) as connection:
-            query = "FROM read_parquet(?, hive_partitioning = false)"
-            table = connection.execute(query, [glob.escape(str(path.absolute()))])
+        with duckdb.connect(config=settings) as connection:
+            if limit:
+                ((count,),) = connection.execute(f"SELECT count(*) {source}", file).fetchall()
+                limit.enforce(path, 0, count)
+            ((longest, total),) = connection.execute(_ROW_SIZES.format(source), file).fetchall()
+            if longest > MAX_RECORD_CHARACTERS:
+                raise _too_long(path)
+            if limit:
+                limit.enforce(path, total)
+            table = connection.execute(source, file)
             columns = [name for name, *_ in table.description]
-            batches = iter(lambda: table.fetchmany(_PARQUET_BATCH), [])
+            batch = min(_PARQUET_BATCH, MAX_RECORD_CHARACTERS // max(longest, 1))
+            batches = iter(lambda: table.fetchmany(batch), [])
             for number, values in enumerate(chain.from_iterable(batches), 1):
                 yield Row(f"{path}, row {number}", dict(zip(columns, values, strict=True)))
     except duckdb.Error as error:
         raise UsageError(
-            f"{path} is not readable as Parquet ({error}). Export it again."
+            f"{path} is not readable as Parquet ({error!s:.200}). Export it again."
         ) from error
 
 
-_READERS: dict[str, Callable[[Path], Iterator[Row]]] = {
-    ".txt": _read_txt,
-    ".jsonl": _read_jsonl,
-    ".csv": _read_csv,
-    ".parquet": _read_parquet,
-}
+_TEXT_READERS = {".txt": _read_txt, ".jsonl": _read_jsonl, ".csv": _read_csv, ".tsv": _read_csv}
+_SUFFIXES = (*_TEXT_READERS, ".parquet")

@@ -1,18 +1,57 @@
 """Validates a parsed document, and words its first mistake as one line."""
 
-from collections.abc import Iterator
-from typing import Any, TypeVar
+import re
+from collections.abc import Callable, Iterator
+from typing import Annotated, Any, TypeVar
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+from pydantic import (
+    AfterValidator,
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    StringConstraints,
+    ValidationError,
+)
 
 from screener.core.errors import UsageError
 from screener.core.text import did_you_mean
+from screener.core.userfiles.patterns import check_pattern
+
+
+def checked_by(check: Callable[[str], str]) -> AfterValidator:
+    """Lends a field a check that the command line also uses."""
+
+    def validator(text: str) -> str:
+        try:
+            return check(text)
+        except UsageError as error:
+            raise ValueError(str(error)) from error
+
+    return AfterValidator(validator)
+
+
+def _listed(value: object) -> object:
+    return [value] if isinstance(value, str | int | float) else value
+
+
+def _one_name(name: str) -> str:
+    if re.search(r"[,;\s]", name):
+        raise ValueError(f"{name!r:.60} is read as one name. For several, write a list: [a, b].")
+    return name
+
+
+Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
+Texts = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
+Names = Annotated[tuple[Annotated[Text, AfterValidator(_one_name)], ...], BeforeValidator(_listed)]
+Patterns = Annotated[
+    tuple[Annotated[Text, checked_by(check_pattern)], ...], BeforeValidator(_listed)
+]
 
 
 class Section(BaseModel):
     """A part of a user's file. A key that it does not know is a mistake."""
 
-    model_config = ConfigDict(extra="forbid", frozen=True)
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
 
 SectionT = TypeVar("SectionT", bound=Section)

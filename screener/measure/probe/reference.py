@@ -1,16 +1,15 @@
 """The text that the probe reads: built in, or sampled from a user's file."""
 
 import hashlib
-import heapq
 import json
 from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass
 from importlib import resources
+from itertools import groupby
 from pathlib import Path
 
 from screener.core.errors import UsageError
-from screener.core.userfiles.documents import explain_read_errors
-from screener.core.userfiles.records import read_texts
+from screener.core.userfiles.records import Limit, read_texts
 from screener.measure.metrics.catalog import TEXT_DOMAINS
 
 # In characters: about 50 to 250 tokens. A shorter passage is mostly guesswork without context.
@@ -21,6 +20,8 @@ LONGEST_PASSAGE = 1000
 MAX_PASSAGES = 64
 MAX_FILE_BYTES = 200_000_000
 
+_LIMIT = Limit(MAX_FILE_BYTES, 5_000_000, f"Give a part: only {MAX_PASSAGES} passages are used.")
+_REMEMBERED_LINES = 1_000_000  # About 70 MB.
 _SEPARATOR = "\n%%\n"
 
 
@@ -48,22 +49,31 @@ def _built_in(domain: str) -> ReferenceText:
 
 
 def _sample(path: Path) -> ReferenceText:
-    with explain_read_errors(path):
-        size = path.stat().st_size
-    if size > MAX_FILE_BYTES:
-        raise UsageError(
-            f"{path} is {size:,} bytes; the limit for reference text is {MAX_FILE_BYTES:,}. "
-            f"Give a part of it: only {MAX_PASSAGES} passages are used."
-        )
-    # The lowest hashes are a fair sample that needs one pass and no seed.
-    passages = heapq.nsmallest(
-        MAX_PASSAGES,
-        _passages(read_texts(path)),
-        key=lambda passage: hashlib.sha256(passage.encode()).digest(),
-    )
+    passages = _lowest_hashes(_fresh_passages(read_texts(path, limit=_LIMIT)))
     if not any(len(passage.split()) > 1 or len(passage) > 20 for passage in passages):
         raise UsageError(f"{path} holds no text to measure. Give it at least a sentence.")
     return ReferenceText.of(passages)
+
+
+def _lowest_hashes(passages: Iterable[str]) -> list[str]:
+    """A fair sample of the distinct passages, which needs one pass and no seed."""
+    kept: dict[bytes, str] = {}
+    for passage in passages:
+        kept[hashlib.sha256(passage.encode()).digest()] = passage
+        if len(kept) > 16 * MAX_PASSAGES:
+            kept = dict(sorted(kept.items())[:MAX_PASSAGES])
+    return [kept[digest] for digest in sorted(kept)[:MAX_PASSAGES]]
+
+
+def _fresh_passages(texts: Iterable[str]) -> Iterator[str]:
+    """Those with something new in them. Single lines may recur, as they do in code."""
+    seen: set[int] = set()
+    for passage in _passages(text for text, _ in groupby(texts)):
+        lines = {hash(line.strip()) for line in passage.split("\n")}
+        if not lines <= seen:
+            yield passage
+        if len(seen) < _REMEMBERED_LINES:
+            seen |= lines
 
 
 def _passages(texts: Iterable[str]) -> Iterator[str]:

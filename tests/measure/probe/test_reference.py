@@ -65,5 +65,27 @@ def test_a_file_without_text_is_refused(tmp_path, content):
 def test_a_huge_file_is_refused_unread(tmp_path):
     with (tmp_path / "a.txt").open("wb") as file:
         file.truncate(reference.MAX_FILE_BYTES + 1)
-    with pytest.raises(UsageError, match="limit for reference text"):
+    with pytest.raises(UsageError, match="the limit is 200,000,000"):
         load(tmp_path / "a.txt")
+
+
+@pytest.mark.parametrize(
+    "repeated", [LINES * 100, [line for line in LINES for _ in range(100)]], ids=["file", "lines"]
+)
+def test_repeated_lines_give_the_sample_that_they_give_once(tmp_path, repeated):
+    (tmp_path / "once.txt").write_text("\n".join(LINES))
+    (tmp_path / "often.txt").write_text("\n".join(repeated))
+    often = load(tmp_path / "often.txt")
+    assert len(set(often.passages)) == reference.MAX_PASSAGES
+    assert often == load(tmp_path / "once.txt")
+
+
+def test_a_text_without_repeats_keeps_its_digest(tmp_path):
+    (tmp_path / "a.txt").write_text("\n".join(f"{n} " + "word " * (n % 90) for n in range(4000)))
+    assert load(tmp_path / "a.txt").digest == "9e93c76b4332ba13"
+
+
+def test_code_keeps_its_recurring_lines(tmp_path):
+    code = "\n".join(f"int f{n}() {{\n    return 0;\n}}" for n in range(40))
+    (tmp_path / "a.txt").write_text(code)
+    assert "".join(load(tmp_path / "a.txt").passages).count("return 0;") == 40
