@@ -20,7 +20,9 @@ class File(ABC):
     """Within its folder."""
     size: int
     stamp: str
-    """Changes whenever the content does."""
+    """Changes whenever the content does, unless the writer hides that."""
+    seal: tuple[int, int] | None = None
+    """On a disk, the change time and inode. No writer can set them, but a chmod moves them too."""
     sha256: str | None = None
     """Where the source publishes one."""
     modified_at: datetime | None = None
@@ -67,6 +69,7 @@ class Folder(ABC):
 
     name: str
     """As people see it, for messages."""
+    on_disk = False
     on_hub = False
 
     @property

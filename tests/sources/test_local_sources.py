@@ -1,4 +1,5 @@
 import os
+import re
 from pathlib import Path
 
 import psutil
@@ -6,7 +7,7 @@ import pytest
 
 from screener.core.errors import ChangedError, GoneError
 from screener.sources.folders import open_folder, verify_unchanged
-from screener.sources.identity import fingerprint
+from screener.sources.identity import files_of, fingerprint
 from screener.sources.local import directories
 from screener.sources.targets import expand, resolve
 
@@ -89,6 +90,45 @@ def test_overwrite_is_noticed_by_reads_and_by_the_scanner(monkeypatch):
         with pytest.raises(ChangedError):
             file.read(0, 1)
     assert scanner.scan().sightings[0].fingerprint != first.fingerprint
+
+
+def overwrite(path, times):
+    before = path.stat().st_ctime_ns
+    while path.stat().st_ctime_ns == before:
+        path.write_text("NOT JSON")
+        os.utime(path, ns=times)
+
+
+def replace(path, times):
+    Path("other").write_text("NOT JSON")
+    os.utime("other", ns=times)
+    Path("other").replace(path)
+
+
+@pytest.mark.parametrize("swap", [overwrite, replace])
+@pytest.mark.parametrize(
+    ("name", "same_version"),
+    [
+        ("checkpoint-1/model.safetensors", True),
+        ("checkpoint-1/config.json", True),
+        ("tokenizer.json", False),
+    ],
+)
+def test_a_swap_that_keeps_size_and_time_is_noticed(monkeypatch, swap, name, same_version):
+    monkeypatch.setattr(directories, "_CLOCK_TICK_NS", 0)
+    save("r/checkpoint-1/model.safetensors", "r/checkpoint-1/config.json", "r/tokenizer.json")
+    scanner, path = directories.DirectoryScanner("r"), Path("r", name)
+    (before,) = scanner.scan().sightings
+    with open_folder(before.location) as folder:
+        swap(path, (path.stat().st_atime_ns, path.stat().st_mtime_ns))
+        with pytest.raises(ChangedError):
+            verify_unchanged(files_of(folder, None))
+
+    (after,) = scanner.scan().sightings
+    with open_folder(after.location) as folder:
+        assert fingerprint(folder, None) == after.fingerprint != before.fingerprint
+    assert re.fullmatch(r"[0-9a-f]{32}\.[0-9a-f]{12}", after.fingerprint)
+    assert (after.fingerprint[:32] == before.fingerprint[:32]) == same_version
 
 
 @pytest.mark.parametrize(

@@ -206,7 +206,7 @@ def _sight(folder: LocalFolder, file: str | None) -> tuple[Sighting, set[str]]:
     marked = any(at >= weights_at for at in _times([each for each in markers if each.size]))
     sighting = Sighting(
         location=locate(folder, file),
-        fingerprint=fingerprint_of(weights, companions, [] if file else own),
+        fingerprint=fingerprint_of(folder, weights, companions, [] if file else own),
         modified_at=saved_at,
         complete=marked and has_every_shard(list(weights)),
         size_bytes=sum(each.size for each in weights.values()),

@@ -57,6 +57,7 @@ class LocalFile(File):
         self.size = status.st_size
         self.modified_at = datetime.fromtimestamp(status.st_mtime, UTC)
         self.version = status.st_size, status.st_mtime_ns
+        self.seal = status.st_ctime_ns, status.st_ino
         self._coverage = coverage
         self._held: int | None = None
         self._lock = threading.Lock()
@@ -71,7 +72,7 @@ class LocalFile(File):
     def content_stamp(self) -> str:
         if self.size <= _LARGEST_HASHED:
             with suppress(OSError, ScreenerError):  # Reported when it is read for its own sake.
-                return _content_hash(self.path, self.stamp)
+                return _content_hash(self.path, self.stamp, self.seal)
         return self.stamp
 
     def hold(self) -> None:
@@ -108,9 +109,13 @@ class LocalFile(File):
 
     def verify_unchanged(self) -> None:
         try:
-            self._compare(self.path.stat())
+            status = self.path.stat()
         except OSError as error:
             raise explain(error, self.path) from error
+        self._compare(status)
+        # Not checked at each read, nor once the last link has gone: deleting moves the ctime too.
+        if status.st_nlink and (status.st_ctime_ns, status.st_ino) != self.seal:
+            raise self._changed()
 
     def _open(self) -> int:
         # Without O_NONBLOCK, a FIFO put in the file's place would block for ever.
@@ -128,6 +133,8 @@ class LocalFile(File):
 
 class LocalFolder(Folder):
     """Listed on first use. Only regular files and folders are seen, through links or not."""
+
+    on_disk = True
 
     def __init__(
         self,
@@ -218,10 +225,10 @@ class _Ancestor(Folder):
 
 
 @lru_cache(maxsize=4096)
-def _content_hash(path: Path, stamp: str) -> str:
-    """Read once for each stamp, however many checkpoints share the file."""
+def _content_hash(path: Path, stamp: str, seal: tuple[int, int]) -> str:
+    """Read once for each write, however many checkpoints share the file."""
     file = LocalFile(path, path.stat(), Coverage())
-    if file.stamp != stamp:
+    if (file.stamp, file.seal) != (stamp, seal):
         raise ChangedError(f"{path} was written to after it was listed.")
     return hashlib.sha256(file.read_all(_LARGEST_HASHED)).hexdigest()
 
