@@ -1,28 +1,33 @@
 PYTHON ?= python3
 BIN := .venv/bin
+PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 INSTALLED := .venv/installed
-MODELS := distilbert/distilgpt2 EleutherAI/pythia-70m \
-	HuggingFaceTB/SmolLM2-135M HuggingFaceTB/SmolLM2-135M-Instruct
+DEV_TOOLS := .venv/installed-dev
+MODELS := distilbert/distilgpt2 openai-community/gpt2
 
 .PHONY: run test lint install
 
 run: $(INSTALLED)
 	@$(BIN)/screener check $(MODELS)
 
-test: $(INSTALLED)
+test: $(DEV_TOOLS)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
 
-lint: $(INSTALLED)
+lint: $(DEV_TOOLS)
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
 
-install: $(INSTALLED)
+install: $(DEV_TOOLS)
 
 $(INSTALLED): pyproject.toml constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet --upgrade pip
-	$(BIN)/pip install --quiet --constraint constraints.txt --editable '.[dev]'
+	$(PIP) --editable .
 	$(BIN)/python -m compileall -q screener
+	touch $@
+
+$(DEV_TOOLS): $(INSTALLED)
+	$(PIP) --editable '.[dev]'
 	touch $@

@@ -1,48 +1,78 @@
-"""Real models from huggingface.co, against values computed pair by pair in float64."""
+"""Real models from huggingface.co. Only distilgpt2 and gpt2, which every mirror has."""
 
 import pytest
 
 pytestmark = pytest.mark.public
 
-NAMES = (
-    "scored_rows",
-    "input_epsilon",
-    "output_cosine_mean",
-    "output_cosine_std",
-    "output_epsilon",
-    "output_epsilon_centered",
-    "gap_math",
-    "gap_math_centered",
-)
+COMMIT = "2290a62682d06624634c1f46a6ad5be0f47f38aa"
+DISTILGPT2 = f"distilbert/distilgpt2@{COMMIT}"
+# Computed pair by pair in float64.
 REFERENCE = {
-    "distilbert/distilgpt2@2290a62682d06624634c1f46a6ad5be0f47f38aa": (
-        50257, 0.391479, 0.272419, 0.05953, 0.391479, 0.105797, 1.110622, 1.347289
-    ),
-    "HuggingFaceTB/SmolLM2-135M@93efa2f097d58c2a74874c7e644dbc9b0cee75a2": (
-        49152, 0.736575, 0.448466, 0.144054, 0.736575, 0.210283, 1.316468, 1.10578
-    ),
-    "EleutherAI/pythia-70m@a39f36b100fe8a5377810d56c3f4789b9c53ac42": (
-        50277, 0.11059, 0.917796, 0.034907, 0.987611, 0.145713, 0.089443, 1.334057
-    ),
-}  # fmt: skip
+    "scored_rows": 50257,
+    "input_epsilon": 0.391479,
+    "output_cosine_mean": 0.272419,
+    "output_cosine_std": 0.05953,
+    "output_epsilon": 0.391479,
+    "output_epsilon_centered": 0.105797,
+    "gap_math": 1.110622,
+    "gap_math_centered": 1.347289,
+}
 
 
-@pytest.mark.parametrize("target", REFERENCE)
-def test_embedding_metrics_match_the_reference(cli, target):
-    outcome = cli("check", target, "--depth", "embeddings", "--format", "json")
+@pytest.fixture
+def check(cli):
+    def run(target, depth):
+        (result,) = cli("check", target, "--depth", depth, "--format", "json").json
+        return result
 
-    (result,) = outcome.json
-    assert (outcome.code, result["verdict"]) == (0, "ok")
-    assert result["revision"] == target.partition("@")[2]
-    measured = [result["metrics"][name] for name in NAMES]
-    assert measured == pytest.approx(REFERENCE[target], abs=1e-5)
+    return run
 
 
-def test_a_sample_by_byte_range_is_close_and_small(cli):
-    target = next(target for target in REFERENCE if "pythia" in target)
-    (result,) = cli("check", target, "--depth", "sample", "--format", "json").json
+@pytest.fixture
+def distilgpt2():
+    from transformers import AutoModelForCausalLM, AutoTokenizer
 
-    exact = dict(zip(NAMES, REFERENCE[target], strict=True))
+    name = DISTILGPT2.partition("@")[0]
+    return AutoModelForCausalLM.from_pretrained(name), AutoTokenizer.from_pretrained(name)
+
+
+def test_embedding_metrics_match_the_reference(check):
+    result = check(DISTILGPT2, "embeddings")
+
+    assert (result["verdict"], result["revision"]) == ("ok", COMMIT)
+    measured = {name: result["metrics"][name] for name in REFERENCE}
+    assert measured == pytest.approx(REFERENCE, abs=1e-5)
+
+
+def test_a_sample_by_byte_range_is_close_and_small(check):
+    result = check(DISTILGPT2, "sample")
+
     for name in ("input_epsilon", "output_epsilon"):
-        assert result["metrics"][name] == pytest.approx(exact[name], rel=0.03)
-    assert result["bytes_read"] < 0.05 * 166_029_852
+        assert result["metrics"][name] == pytest.approx(REFERENCE[name], rel=0.03)
+    assert result["bytes_read"] < 0.05 * 352_824_413
+
+
+def test_the_built_in_text_is_long_enough_for_a_real_models_loss(distilgpt2):
+    from screener.measure.probe.measuring import measure
+    from screener.measure.probe.reference import load_reference
+
+    readings = measure(*distilgpt2, load_reference({}))
+    for domain in ("prose", "math", "code"):
+        loss = readings.values[f"bits_per_byte_{domain}"]
+        assert loss.stderr < 0.02 * loss.value
+    assert 1.1 < readings.get("bits_per_byte_prose") < 1.4
+
+
+def test_chat_tokens_added_to_a_real_model_and_never_trained(check, distilgpt2):
+    def findings(folder):
+        model.save_pretrained(folder)
+        tokenizer.save_pretrained(folder)
+        return {each["rule"]: each["message"] for each in check(folder, "sample")["findings"]}
+
+    model, tokenizer = distilgpt2
+    tokenizer.chat_template = "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
+    assert findings("spelled-out") == {}
+
+    tokenizer.add_tokens(["<|im_end|>"], special_tokens=True)
+    model.resize_token_embeddings(len(tokenizer))
+    assert "<|im_end|>" in findings("added")["untrained_tokens"]

@@ -1,12 +1,10 @@
 """Every way of saving a checkpoint wrong, and every look-alike, through the real command."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
 import transformers
-from huggingface_hub import snapshot_download
 from hypothesis import given
 from hypothesis import strategies as st
 from peft import LoraConfig, get_peft_model
@@ -455,19 +453,3 @@ def test_any_config_leaves_each_metric_with_a_value_or_a_reason(healthy, data):
     check_faults(checkpoint, measured.input_sample, measured.output_sample, readings)
     assert {*readings.values, *readings.unchecked} == {metric.name for metric in METRICS}
     assert all(readings.unchecked.values())
-
-
-@pytest.mark.public
-def test_a_real_base_model_under_its_chat_tunes_tokenizer(check, tmp_path):
-    """SmolLM2 reserves <|im_end|>, and only its Instruct tune trains it."""
-    base, tune = (
-        Path(snapshot_download(name, allow_patterns=["model.safetensors", "*.json"]))
-        for name in ("HuggingFaceTB/SmolLM2-135M", "HuggingFaceTB/SmolLM2-135M-Instruct")
-    )
-    for name, weights in (("tuned", tune), ("untuned", base)):
-        (tmp_path / name).mkdir()
-        for file in (tune / "tokenizer.json", tune / "tokenizer_config.json", tune / "config.json"):
-            (tmp_path / name / file.name).symlink_to(file)
-        (tmp_path / name / "model.safetensors").symlink_to(weights / "model.safetensors")
-    assert check(tmp_path / "tuned", "sample")[2] == {}
-    assert "<|im_end|>" in check(tmp_path / "untuned", "sample")[2]["untrained_tokens"]

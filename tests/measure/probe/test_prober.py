@@ -17,7 +17,6 @@ from screener.core.errors import ProbeFailedError, TransientError, UnsupportedEr
 from screener.core.resources import Resources
 from screener.measure.probe.placement import placement
 from screener.measure.probe.prober import Prober
-from screener.measure.probe.reference import load_reference
 from screener.measure.probe.scratch import scratch_folder
 from tests.support.models import save, tiny_llama
 from tests.support.probing import CPU, REFERENCE, checkpoint_at, numbers, probe_model
@@ -145,18 +144,3 @@ def test_the_memory_cap_decides_on_offloading(tmp_path):
 def test_an_absent_device_is_a_usage_error(tmp_path):
     with pytest.raises(UsageError, match="There is no cuda:99"):
         placement(Resources(device="cuda:99"), 1, tmp_path)
-
-
-@pytest.mark.public
-def test_the_built_in_text_is_large_enough_for_pythia():
-    import torch
-    from transformers import AutoModelForCausalLM, AutoTokenizer
-
-    from screener.measure.probe.measuring import measure
-
-    name = "EleutherAI/pythia-70m"
-    model = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
-    readings = measure(model, AutoTokenizer.from_pretrained(name), load_reference({}))
-    for metric in ("hidden_dispersion", *(f"bits_per_byte_{domain}" for domain in REFERENCE)):
-        assert readings.values[metric].stderr < 0.02 * readings.values[metric].value
-    assert 1.1 < readings.get("bits_per_byte_prose") < 1.4
