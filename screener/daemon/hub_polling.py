@@ -3,7 +3,7 @@
 import logging
 from collections import defaultdict
 from dataclasses import replace
-from datetime import datetime, timedelta
+from datetime import datetime
 
 from screener.core.clock import utc_now
 from screener.core.errors import GoneError, NotFoundError, SourceUnavailableError, UnreadableError
@@ -23,15 +23,6 @@ Refs = dict[str, Listing]
 
 
 class HubPoller(Poller):
-    _rate_limited_until: datetime | None = None
-
-    def poll(self) -> None:
-        if self._rate_limited_until and utc_now() < self._rate_limited_until:
-            return
-        super().poll()
-        if isinstance(self.error, SourceUnavailableError) and self.error.retry_after:
-            self._rate_limited_until = utc_now() + timedelta(seconds=self.error.retry_after)
-
     def _look(self) -> None:
         heads = {head.id: head for head in self._heads()}
         with self._database.reading() as connection:
@@ -58,7 +49,7 @@ class HubPoller(Poller):
     def _heads(self) -> list[orgs.RepoHead]:
         entry = self.watch.entry
         if entry.org is None:
-            return [orgs.repo_head(str(entry.repo))]
+            return [orgs.head_of(str(entry.repo))]
         heads = orgs.list_org(entry.org, entry.include, entry.exclude)
         if not (heads or entry.include or entry.exclude):
             raise NotFoundError(

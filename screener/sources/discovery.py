@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from datetime import datetime
 from fnmatch import fnmatchcase
 
-from screener.core.errors import ScreenerError
+from screener.core.errors import ScreenerError, SourceUnavailableError
 from screener.core.location import Location
 from screener.sources.files import Folder
 
@@ -61,6 +61,8 @@ def recorded_step(folder: Folder) -> int | None:
         return None
     try:
         found = _GLOBAL_STEP.search(state.read(0, min(state.size, _STATE_HEAD_BYTES)))
+    except SourceUnavailableError:
+        raise  # Or the save would lose its place in the run for good.
     except ScreenerError:
         return None
     return int(found[1]) if found else None

@@ -19,7 +19,9 @@ _ROLE = re.compile(
     r"(?:(?:last|latest|best|final|release|checkpoint|ckpt|model|weights|state|v\d+)[-_.]?)*", re.I
 )
 _MILESTONE = re.compile(r"last|best|final|release|checkpoint|ckpt", re.I)
-_PUSH = re.compile(r"Training in progress, step (\d{1,12})(?:, checkpoint)?", re.A)
+_PUSH = re.compile(
+    r"Training in progress, (step|epoch) (\d{1,12})(?:, checkpoint)?(?: \(part \d+\))?", re.A
+)
 _COLLECTIONS = frozenset({"checkpoints", "ckpts", "checkpoint", "ckpt"})
 _INNER = frozenset(
     {"hf", "hf_model", "huggingface", "model", "model_and_optim", "consolidated", "unsharded"}
@@ -35,10 +37,10 @@ def parse_step(name: str) -> tuple[int, int | None]:
     return stage, None
 
 
-def pushed_step(commit_title: str) -> int | None:
+def pushed_step(commit_title: str, epochs: bool) -> int | None:
     """Trainer pushes each save over the last, and only the commit's title gives its step."""
     found = _PUSH.fullmatch(commit_title)
-    return int(found[1]) if found else None
+    return int(found[2]) if found and (epochs or found[1] == "step") else None
 
 
 def is_save(folder_name: str) -> bool:

@@ -9,7 +9,6 @@ from datetime import timedelta
 import pytest
 
 from screener.core.errors import SourceUnavailableError
-from screener.sources.hub import replies
 from tests.support.daemons import (
     ROWS,
     DaemonProcess,
@@ -26,8 +25,7 @@ CHECKPOINTS = "SELECT checkpoint FROM results ORDER BY checkpoint"
 
 
 @pytest.fixture
-def hub(monkeypatch):
-    monkeypatch.setattr(replies, "_closed_until", {})  # A later test may get the same port.
+def hub():
     with FakeHub(page_size=2) as server:
         yield server
 
@@ -163,11 +161,6 @@ def test_an_outage_uses_up_no_attempts(watching, hub, measurer, slack, monkeypat
     assert query("SELECT state, attempts, delays FROM queue") == [("done", 0, 6)]
 
 
-def end_rate_limit(hub):
-    hub.heal()
-    replies._closed_until.clear()
-
-
 def test_a_rate_limit_is_sat_out_with_no_further_request(watching, hub, measurer, slack):
     hub.publish("acme/a", checkpoint_files(1, nan=True))
     write_config({"org": "acme"}, depth="embeddings")
@@ -177,8 +170,7 @@ def test_a_rate_limit_is_sat_out_with_no_further_request(watching, hub, measurer
         assert poller.error.retry_after > 3000
         poller.poll()
         assert hub.count() == 1
-        end_rate_limit(hub)
-        poller._rate_limited_until -= timedelta(hours=2)
+        hub.heal()
         assert "acme/a" in slack.wait_for(1)[0].text
 
 
@@ -191,7 +183,7 @@ def test_one_pass_leaves_what_a_long_rate_limit_holds_up_for_the_next(cli, hub, 
     assert len(measurer.measured) == 1
 
     measurer.before = lambda _: None
-    end_rate_limit(hub)
+    hub.heal()
     cli("watch", "--once")
     assert query("SELECT state, attempts FROM queue") == [("done", 0)] * 2
 

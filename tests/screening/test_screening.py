@@ -12,7 +12,6 @@ from screener.core.resources import Resources
 from screener.measure.measurer import Measurer
 from screener.measure.recipe import Recipe
 from screener.screening.session import open_screener
-from screener.sources.hub import replies
 from screener.sources.targets import resolve
 from tests.support.hub import FakeHub, forget_shared_files
 from tests.support.models import save, trained_llama
@@ -22,10 +21,8 @@ QUICK = ("--depth", "embeddings")
 
 @pytest.fixture
 def hub(monkeypatch, tmp_path):
-    monkeypatch.setattr(replies, "PAUSES", ())
-    monkeypatch.setattr(replies, "_closed_until", {})
     monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
-    with FakeHub() as hub:
+    with FakeHub(tries=1) as hub:
         hub.publish("o/base", save(trained_llama(), tmp_path / "original"))
         yield hub
 

@@ -1,4 +1,4 @@
-"""Ranged reads over TLS and through a tunnel, each from a process of its own."""
+"""Requests over TLS and through a tunnel, each from a process of its own."""
 
 import os
 import select
@@ -16,20 +16,20 @@ from tests.support.hub import FakeHub
 
 READER = """
 import multiprocessing, os, sys
-from screener.errors import ScreenerError
-from screener.sources import replies, opening, targets
-replies.PAUSES, replies.TIMEOUT = (), float(os.environ.get("PATIENCE", 20))
+from screener.core.errors import ScreenerError
+from screener.core.retries import Retries
+from screener.sources import folders, targets
+from screener.sources.hub.client import client
+client().retries = Retries(tries=1, patience=float(os.environ.get("PATIENCE", 20)))
 
 def read():
-    print(weights.read_spans([(0, 2), (9002, 9004)]), flush=True)
+    with folders.open_folder(targets.resolve("o/m")) as folder:
+        print(folder.files["model.safetensors"].read_spans([(0, 2), (9002, 9004)]), flush=True)
 
-with opening.open_folder(targets.resolve("o/m")) as folder:
-    weights = folder.files["model.safetensors"]
-    os.environ.update(change.split("=", 1) for change in sys.argv[1:])
-    try:
-        read()
-    except ScreenerError as error:
-        sys.exit(str(error))
+try:
+    read()
+except ScreenerError as error:
+    sys.exit(str(error))
 """
 EXPECTED = "[b'01', b'23']\n"
 
@@ -66,39 +66,34 @@ class Tunnel(socketserver.StreamRequestHandler):
 def tunnel():
     with socketserver.ThreadingTCPServer(("127.0.0.1", 0), Tunnel) as server:
         server.heads, server.answer = [], 200
-        server.settings = [f"https_proxy=me:s3%40cret@127.0.0.1:{server.server_address[1]}"]
-        server.settings += ["no_proxy="]
+        proxy = f"me:s3%40cret@127.0.0.1:{server.server_address[1]}"
+        server.settings = {"https_proxy": proxy, "no_proxy": "", "NO_PROXY": ""}
         threading.Thread(target=server.serve_forever, args=[0.01], daemon=True).start()
         yield server
         server.shutdown()
 
 
-def read(*changes, then="", **environment):
-    """``changes`` to the environment apply to the ranges, and not to the listing."""
-    command = [sys.executable, "-c", READER + then, *changes]
+def read(then="", **environment):
+    command = [sys.executable, "-c", READER + then]
     environment = os.environ | environment
     return subprocess.run(command, capture_output=True, text=True, env=environment, timeout=60)
 
 
 def test_a_fork_can_read_too_and_nothing_complains_at_exit(hub):
-    then = """
-with opening.open_folder(targets.resolve("o/m")) as folder:
-    weights = folder.files["model.safetensors"]
-    multiprocessing.get_context("fork").Process(target=read).start()
-"""
+    then = 'multiprocessing.get_context("fork").Process(target=read).start()'
     outcome = read(then=then, PYTHONWARNINGS="ignore::DeprecationWarning")
     assert (outcome.stdout, outcome.stderr) == (EXPECTED * 2, "")
 
 
 def test_an_unknown_certificate_is_refused(hub, tmp_path):
     trustme.CA().cert_pem.write_to_path(tmp_path / "other.pem")
-    outcome = read(f"SSL_CERT_FILE={tmp_path / 'other.pem'}")
+    outcome = read(SSL_CERT_FILE=str(tmp_path / "other.pem"))
     assert "certificate verify failed" in outcome.stderr
-    assert hub.count("resolve") == 0
+    assert hub.count() == 0
 
 
 def test_a_tunnel_gets_its_login_and_the_hub_gets_only_its_token(hub, tunnel):
-    assert read(*tunnel.settings, HF_TOKEN=hub.token).stdout == EXPECTED
+    assert read(**tunnel.settings, HF_TOKEN=hub.token).stdout == EXPECTED
     assert {head.split()[1].partition(":")[0] for head in tunnel.heads} == {
         "127.0.0.1",
         "localhost",
@@ -110,7 +105,7 @@ def test_a_tunnel_gets_its_login_and_the_hub_gets_only_its_token(hub, tunnel):
 @pytest.mark.parametrize(("answer", "words"), [(407, "407"), (None, "timed out")])
 def test_a_refusing_or_silent_tunnel_is_named_without_its_password(hub, tunnel, answer, words):
     tunnel.answer = answer
-    outcome = read(*tunnel.settings, PATIENCE="2")
+    outcome = read(**tunnel.settings, PATIENCE="0.5")
     assert words in outcome.stderr
     assert "any proxy" in outcome.stderr
     assert "cret" not in outcome.stderr

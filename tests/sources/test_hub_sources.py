@@ -2,16 +2,19 @@ import hashlib
 import random
 import subprocess
 import sys
+from concurrent.futures import ThreadPoolExecutor
+from urllib.request import urlopen
 
 import pytest
-from huggingface_hub import HfApi, close_session, constants
+from huggingface_hub import HfApi, constants
 
 from screener.core import errors
 from screener.core.resources import Resources
 from screener.sources.folders import open_folder
-from screener.sources.hub import download_cache, orgs, ranges, replies
+from screener.sources.hub import download_cache, orgs, ranges
 from screener.sources.hub.downloads import discard, keep_local
 from screener.sources.targets import expand, resolve
+from tests.support.daemons import wait_until
 from tests.support.hub import FakeHub
 
 DATA = random.Random(0).randbytes(2_000_000)
@@ -19,9 +22,7 @@ MODEL = {"model.safetensors": DATA, "config.json": "{}"}
 
 
 @pytest.fixture
-def hub(monkeypatch):
-    monkeypatch.setattr(replies, "PAUSES", (0, 0))
-    monkeypatch.setattr(replies, "_closed_until", {})
+def hub():
     with FakeHub(page_size=2) as hub:
         hub.publish("o/m", MODEL)
         yield hub
@@ -34,9 +35,7 @@ def proxied(hub, monkeypatch):
         environment.setenv("http_proxy", hub.endpoint.replace("//", "//me:s3cret@"))
         environment.setenv("no_proxy", "")
         environment.delenv("NO_PROXY", raising=False)
-        close_session()  # It reads the proxy variables when it is made.
         yield behind
-    close_session()
 
 
 @pytest.fixture
@@ -81,7 +80,7 @@ def test_refusals_name_their_cause(hub, weights, flag):
 
 def test_renamed_deleted_and_mistyped(hub, tmp_path):
     hub.rename("o/m", "o/n")
-    assert orgs.repo_head("o/m").id == "o/n"
+    assert orgs.head_of("o/m").id == "o/n"
     hub.delete("o/n")
     with pytest.raises(errors.NotFoundError, match=r"no file or folder.*no repo"):
         resolve("o/n")
@@ -115,6 +114,7 @@ def test_one_failed_span_ends_the_others(hub, weights):
     hub.fail(429, headers={"Retry-After": "100"})
     with pytest.raises(errors.SourceUnavailableError, match="rate limit"):
         weights.read_spans([(at, at + 9) for at in range(0, len(DATA), 2500)])
+    hub.clock.advance(seconds=100)
     assert weights.read(8, 16) == DATA[8:16]
     assert hub.count("cdn") < 400
 
@@ -156,14 +156,108 @@ def test_rate_limit_is_respected_without_sleeping(hub):
             orgs.list_org("o")
         assert 190 < raised.value.retry_after <= 201
     assert hub.count() == 1
+    hub.clock.advance(seconds=raised.value.retry_after)
+    assert orgs.list_org("o")
 
 
-def test_silent_server_times_out(hub, weights, monkeypatch):
-    monkeypatch.setattr(replies, "TIMEOUT", 0.05)
-    hub.fail(hang=True, times=99)
-    for call in (lambda: orgs.list_org("o"), lambda: weights.read(0, 8)):
-        with pytest.raises(errors.SourceUnavailableError, match="Cannot reach"):
+def test_a_spent_quota_or_allowance_is_not_asked_again(hub, weights):
+    hub.fail(200, kind="models", headers={"RateLimit": '"api";r=0;t=200'}, body=b"[]")
+    hub.fail(403, kind="resolve", headers={"X-Error-Code": "EgressLimitReached"})
+    hub.forget()
+    assert orgs.list_org("o") == []
+    for call in [lambda: orgs.head_of("o/m"), lambda: weights.read(0, 8)] * 2:
+        with pytest.raises(errors.SourceUnavailableError, match="reopens at"):
             call()
+    assert hub.count() == 2
+
+
+@pytest.mark.parametrize("kind", ["models", "resolve", "cdn"])
+@pytest.mark.parametrize("stall", ["silence", "head", "body"])
+def test_a_silent_or_trickling_server_is_given_up(hub, weights, tmp_path, kind, stall):
+    hub.set_retries(patience=0.15, tries=2)
+    if stall == "silence":
+        hub.fail(hang=True, times=99, kind=kind)
+    else:  # A look-up has no body.
+        hub.drip(1, 0.02, start="head" if kind == "resolve" else stall, kind=kind)
+    calls = [lambda: orgs.list_org("o")]
+    if kind != "models":
+        download = keep_local([weights], Resources(download_dir=tmp_path))
+        calls = [lambda: weights.read_spans([(0, 900), (9000, 9900)]), download.__enter__]
+    for call in calls:
+        with pytest.raises(errors.SourceUnavailableError, match="timed out"):
+            call()
+
+
+def test_a_slow_but_steady_download_outlasts_the_deadline(hub, weights, tmp_path):
+    hub.set_retries(patience=0.5, tries=1)
+    hub.drip(20_000, 0.01, kind="cdn")
+    with keep_local([weights], Resources(download_dir=tmp_path)):
+        assert weights.path.read_bytes() == DATA
+
+
+def test_a_server_that_cuts_every_reply_after_a_byte_is_given_up(hub, weights):
+    hub.cut(1, times=10**6)
+    with pytest.raises(errors.SourceUnavailableError, match="cut"):
+        weights.read(0, len(DATA))
+    assert hub.count("cdn") == 3
+
+
+def test_a_stalled_file_server_holds_up_no_other(hub, weights):
+    spans = [(at, at + 9) for at in range(0, len(DATA), 10_000)]
+    weights.read(0, 8)
+    hub.fail(hang=True, times=10**6, kind="cdn")
+    with ThreadPoolExecutor() as pool, FakeHub() as other:
+        stalled = pool.submit(weights.read_spans, spans)
+        wait_until(lambda: hub.count("cdn") > 90)
+        other.publish("o/other", MODEL)
+        with open_folder(resolve("o/other")) as folder:
+            read = folder.files["model.safetensors"].read_spans(spans)
+        assert (read, stalled.done()) == ([DATA[a:b] for a, b in spans], False)
+        hub.stop()
+
+
+def test_git_ids_may_be_sha256(hub):
+    hub.git_hash = "sha256"
+    commit = hub.publish("o/new", MODEL)
+    with open_folder(resolve(f"o/new@{commit}")) as folder:
+        assert (len(commit), folder.files["config.json"].read_all(9)) == (64, b"{}")
+
+
+@pytest.mark.parametrize("ref", ["", "@step5", "@{commit}"])
+def test_a_mirror_that_lists_only_branches_is_still_read_by_commit(hub, ref):
+    hub.mirror = True
+    commit = hub.publish("o/m", MODEL, branch="step5" if ref == "@step5" else "main")
+    location = resolve("o/m" + ref.format(commit=commit))
+    for branch in ("main", "step5"):
+        hub.publish("o/m", {"model.safetensors": b"other weights"}, branch=branch)
+    with open_folder(location) as folder:
+        assert (location.commit, folder.files["model.safetensors"].read(0, 8)) == (commit, DATA[:8])
+
+
+@pytest.mark.parametrize("stale", [{"model.safetensors": DATA[::-1]}, {"added_tokens.json": "{}"}])
+def test_a_mirrors_listing_of_another_commit_is_refused(hub, stale):
+    hub.publish("o/stale", MODEL | stale)
+    listing = urlopen(f"{hub.endpoint}/api/models/o/stale/tree/main").read()
+    hub.mirror = True
+    hub.fail(200, kind="tree", after=1, body=listing)
+    with pytest.raises(errors.SourceUnavailableError, match="another commit"):
+        resolve("o/m")
+
+
+def test_a_listing_that_fails_says_what_was_asked_and_what_came_back(hub):
+    old = orgs.head_of("o/m").commit
+    hub.publish("o/m", {"README.md": "later"})
+    hub.mirror = True
+    with pytest.raises(errors.NotFoundError, match=f"latest of main.*GET .*/{old} answered 404"):
+        resolve(f"o/m@{old}")
+    hub.fail(404, kind="tree", times=2)
+    with pytest.raises(errors.UnsupportedError, match=r"o/m exists.*/tree/main answered 404"):
+        resolve("o/m")
+    hub.fail(500, kind="tree", times=3, headers={"X-Error-Message": "Disk full"})
+    with pytest.raises(
+        errors.SourceUnavailableError, match=r"/o/m/tree/\w+ answered 500 Disk full"
+    ):
+        resolve("o/m")
 
 
 def test_download_resumes_and_is_cleaned_up(hub, weights, tmp_path, monkeypatch):
@@ -212,7 +306,7 @@ def test_listings_and_ranges_go_through_the_proxy(hub, proxied):
 
     hub.fail(407)
     with pytest.raises(errors.SourceUnavailableError, match="proxy wants a login"):
-        orgs.repo_head("o/m")
+        orgs.head_of("o/m")
 
 
 def test_a_proxy_that_cannot_be_used_is_named(hub, proxied, monkeypatch):
@@ -221,10 +315,9 @@ def test_a_proxy_that_cannot_be_used_is_named(hub, proxied, monkeypatch):
         with pytest.raises(errors.SourceUnavailableError, match="socks5 proxy"):
             folder.files["model.safetensors"].read(0, 8)
 
-    close_session()
     monkeypatch.setenv("http_proxy", hub.endpoint.replace("http", "gopher"))
     with pytest.raises(errors.SourceUnavailableError, match="proxy"):
-        orgs.repo_head("o/m")
+        orgs.head_of("o/m")
 
 
 def test_a_sign_in_page_is_not_taken_for_a_listing_or_for_weights(hub, weights):
@@ -254,8 +347,8 @@ def test_a_chunked_body_of_another_length_than_it_declares_is_not_used(hub, weig
     assert weights.read(0, 8) == DATA[:8]
 
 
-def test_a_malformed_chunk_after_a_good_one_is_resumed(hub, weights, monkeypatch):
-    monkeypatch.setattr(replies, "TIMEOUT", 1)
+def test_a_malformed_chunk_after_a_good_one_is_tried_again(hub, weights):
+    hub.set_retries(patience=0.5)
     chunked(hub, b"4\r\n%b\r\n" % DATA[:4], later=b"zz\r\n")
     assert weights.read(0, 8) == DATA[:8]
 
@@ -304,7 +397,7 @@ def test_a_bad_token_is_named_and_never_shown(hub, weights, monkeypatch, token):
 def test_each_refusal_is_told_apart_and_not_retried(hub, status, code, kind, words):
     hub.fail(status, headers={"X-Error-Code": code})
     with pytest.raises(kind, match=words):
-        orgs.repo_head("o/m")
+        orgs.head_of("o/m")
     assert hub.count() == 1
 
 
@@ -363,7 +456,9 @@ def test_urls_name_hub_checkpoints_even_beside_a_folder_of_that_name(hub, tmp_pa
     [
         ("Training in progress, step 500", 500),
         ("Training in progress, step 500, checkpoint", 500),
-        ("Training in progress, epoch 2", None),
+        ("Training in progress, step 500 (part 2)", 500),
+        ("Training in progress, epoch 2", 2),
+        ("Training in progress, epoch 2, checkpoint (part 3)", 2),
         ("End of training", None),
     ],
 )
@@ -372,6 +467,18 @@ def test_a_trainers_push_takes_its_step_from_the_commit(hub, title, step):
     commit = hub.publish("o/m", {"training_args.bin": "x"}, title=title)
     assert orgs.checkpoints_at("o/m", None, commit).sightings[0].location.step == step
     assert HfApi(endpoint=hub.endpoint).list_repo_commits("o/m")[0].title == title
+
+
+def test_an_epoch_is_not_counted_among_steps(hub):
+    hub.publish(
+        "o/m", MODEL | {"trainer_state.json": '{"global_step": 90}'}, subfolder="last-checkpoint"
+    )
+    commit = hub.publish("o/m", {"training_args.bin": "x"}, title="Training in progress, epoch 2")
+    hub.fail(503, kind="cache", times=3)
+    with pytest.raises(errors.SourceUnavailableError):
+        orgs.checkpoints_at("o/m", None, commit)
+    found = orgs.checkpoints_at("o/m", None, commit).sightings
+    assert [each.location.step for each in found] == [90, None]
 
 
 def test_a_refused_commit_list_costs_only_the_step_but_an_outage_is_raised(hub):
@@ -402,9 +509,10 @@ def test_a_file_wanted_again_stays_until_its_room_is_needed(hub, weights, tmp_pa
 
 HOLDER = """
 import pathlib, sys
-from screener.resources import Resources
-from screener.sources import downloads, opening, targets
-with opening.open_folder(targets.resolve("o/m")) as folder:
+from screener.core.resources import Resources
+from screener.sources import folders, targets
+from screener.sources.hub import downloads
+with folders.open_folder(targets.resolve("o/m")) as folder:
     files = [folder.files["model.safetensors"]]
     with downloads.keep_local(files, Resources(download_dir=pathlib.Path())):
         print("held", flush=True)

@@ -5,11 +5,13 @@
         hub.publish("org/model", other, branch="step100")
         hub.publish("org/model", other, subfolder="checkpoint-5")
 
+This process retries without pausing. ``FakeHub(tries=1)`` sets any field of its ``Retries``.
+
 ``with hub_process(latency=0.05) as hub`` serves from a process of its own, for benchmarks. Its
 methods work as usual; its attributes are out of reach.
 
 As on the real Hub, large files redirect to a signed address on another host, and small ones to a
-relative address.
+relative address. A Range sent to /resolve/ is signed into the address, which then serves no other.
 """
 
 import asyncio
@@ -19,10 +21,9 @@ import os
 import re
 import secrets
 import threading
-import time
 from collections import Counter
-from contextlib import contextmanager
-from dataclasses import dataclass, field
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from multiprocessing import get_context
 from multiprocessing.managers import BaseManager
@@ -30,6 +31,9 @@ from pathlib import Path
 from typing import NamedTuple
 from unittest.mock import patch
 from urllib.parse import parse_qs, quote, unquote, urlencode
+
+from screener.core.retries import Retries
+from tests.support.clock import MovableClock
 
 LARGE = (".safetensors", ".bin", ".gguf", ".pt", ".pth", ".ckpt", ".distcp", ".model")
 API = re.compile(r"/api/models/([^/]+/[^/]+)(?:/(revision|tree|refs|commits)(?:/([^/]+))?)?")
@@ -55,6 +59,8 @@ class Reply:
     hang: bool = False
     later: bytes = b""
     """More of the body, sent a moment after the rest."""
+    drip: tuple | None = None
+    """So many bytes at a time, so many seconds apart, from "head" or from "body" on."""
 
 
 class Blob(NamedTuple):
@@ -83,7 +89,10 @@ class FakeHub:
     token = "hf_" + "loopback" * 4
     """The one valid token. It opens gated and private repos."""
 
-    def __init__(self, latency=0.0, page_size=1000, tls=None):
+    def __init__(self, latency=0.0, page_size=1000, tls=None, **retries):
+        self.clock = MovableClock()
+        """Its own, and that of the client in this process."""
+        self._retries = Retries(**{"first_pause": 0, "longest_pause": 2} | retries)
         self._tls = tls
         self._scheme = "https" if tls else "http"
         self.latency = latency
@@ -91,6 +100,10 @@ class FakeHub:
         self.down = False
         """Answer everything with 503."""
         self.ignore_range = False
+        self.mirror = False
+        """List branches but no commits, answer 403 for unknown repos, and never redirect."""
+        self.git_hash = "sha1"
+        """Of what is published from now on."""
         self.requests = []
         self.repos = {}
         self.bytes_served = 0
@@ -171,15 +184,24 @@ class FakeHub:
         """Drop the connection part of the way through the next bodies."""
         self._faults.append([kind, after, times, Reply(cut_after=after_bytes)])
 
+    def drip(self, size, seconds, *, start="body", times=10**6, kind=None):
+        """Send the next replies a few bytes at a time."""
+        self._faults.append([kind, 0, times, Reply(drip=(size, seconds, start))])
+
     def rate_limit(self, seconds):
         """Answer 429, with the Hub's headers, for this long."""
-        self._limited_until = time.monotonic() + seconds
+        self._limited_until = self.clock.monotonic() + seconds
 
     def expire_signatures(self):
         # With needless escapes, since a client that tidies them breaks a real signature.
         self._signature = f"{secrets.token_hex(8)}%7E%2f"
 
+    def set_retries(self, **changes):
+        self.client.retries = replace(self.client.retries, **changes)
+
     def heal(self):
+        """Ends every fault, and every wait that the client was asked for."""
+        self.clock.advance(hours=1)
         self._faults.clear()
         self.down, self._limited_until = False, 0.0
 
@@ -222,9 +244,13 @@ class FakeHub:
             self._loop.close()
 
     def __enter__(self):
+        from screener.sources.hub.client import Client, using
+
         forget_shared_files()
-        self._environment = _pointed_at(self.start())
-        self._environment.__enter__()
+        self.client = Client(self._retries, self.clock)
+        self._environment = ExitStack()
+        self._environment.enter_context(_pointed_at(self.start()))
+        self._environment.enter_context(using(self.client))
         return self
 
     def __exit__(self, *error):
@@ -236,11 +262,11 @@ class FakeHub:
     def _store(self, content):
         content = content.encode() if isinstance(content, str) else content
         sha256 = hashlib.sha256(content).hexdigest()
-        oid = hashlib.sha1(b"blob %d\0" % len(content) + content).hexdigest()
-        return self._blobs.setdefault(sha256, Blob(content, sha256, oid))
+        oid = hashlib.new(self.git_hash, b"blob %d\0" % len(content) + content).hexdigest()
+        return self._blobs.setdefault(sha256, Blob(content, sha256, oid))._replace(oid=oid)
 
     def _commit(self, state, branch, tree):
-        commit = secrets.token_hex(20)
+        commit = secrets.token_hex(hashlib.new(self.git_hash).digest_size)
         state.commits[commit] = tree
         state.branches[branch] = commit
         if branch == "main":
@@ -257,10 +283,11 @@ class FakeHub:
         if self._keep_log:
             self.requests.append(request)
         fault = self._next_fault(kind)
-        if fault and fault.cut_after is None:
+        if fault and fault.cut_after is None and fault.drip is None:
             return fault
         reply = self._serve(request, parts, target)
-        reply.cut_after = fault and fault.cut_after
+        if fault:
+            reply.cut_after, reply.drip = fault.cut_after, fault.drip
         return reply
 
     def _next_fault(self, kind):
@@ -276,10 +303,8 @@ class FakeHub:
         if self.down:
             return Reply(503)
         if request.kind == "cdn":
-            if not target.endswith(f"?Signature={self._signature}"):
-                return Reply(403, body=b"Request has expired")
-            return self._bytes(self._blobs[parts[0]], request)
-        if (wait := self._limited_until - time.monotonic()) > 0:
+            return self._signed(request, parts[0], target)
+        if (wait := self._limited_until - self.clock.monotonic()) > 0:
             policy = '"fixed window";"api";q=500;w=300'
             return Reply(429, {"RateLimit": f'"api";r=0;t={int(wait)}', "RateLimit-Policy": policy})
         login = request.headers.get("authorization")
@@ -290,11 +315,20 @@ class FakeHub:
         if parts and parts[0] in self._renamed:
             return Reply(307, {"Location": target.replace(parts[0], self._renamed[parts[0]], 1)})
         state = self.repos.get(parts[0]) if parts else None
+        if state is None and self.mirror:
+            return Reply(403)
         if state is None or (state.private and not login):
             return Reply(404 if login else 401, {"X-Error-Code": "RepoNotFound"})
         if state.disabled:
             return Reply(403, {"X-Error-Message": "Access to this resource is disabled."})
         return self._in_repo(request, state, *parts, locked=state.gated and not login)
+
+    def _signed(self, request, sha256, target):
+        if not target.endswith(f"Signature={self._signature}"):
+            return Reply(403, body=b"Request has expired")
+        if request.query.get("range") not in (None, [request.headers.get("range")]):
+            return Reply(403, body=b"Auth failed: invalid range")
+        return self._bytes(self._blobs[sha256], request)
 
     def _in_repo(self, request, state, name, revision, path, locked):
         if request.kind == "refs":
@@ -308,24 +342,30 @@ class FakeHub:
         if request.kind == "info":
             return _json(_info(name, state, commit))
         if request.kind == "tree":
-            return self._page(request, _entries(tree, locked))
+            unlisted = self.mirror and revision == commit
+            return Reply(404) if unlisted else self._page(request, _entries(tree, locked))
         if locked:
             return Reply(401, {"X-Error-Code": "GatedRepo"})
         if request.kind == "commits":
             entry = {"id": commit, "authors": [], "date": state.modified, "message": ""}
             return _json([entry | {"title": state.titles.get(commit, "")}])
-        if (blob := tree.get(path := unquote(path))) is None:
+        return self._file(request, name, commit, unquote(path), tree)
+
+    def _file(self, request, name, commit, path, tree):
+        if (blob := tree.get(path)) is None:
             return Reply(404, {"X-Error-Code": "EntryNotFound", "X-Repo-Commit": commit})
-        if request.kind == "cache":
+        etag = f'"{blob.sha256 if path.endswith(LARGE) else blob.oid}"'
+        if request.kind == "cache" or self.mirror:
             reply = self._bytes(blob, request)
-            reply.headers |= {"X-Repo-Commit": commit, "ETag": f'"{blob.oid}"'}
+            reply.headers |= {"X-Repo-Commit": commit, "ETag": etag}
             return reply
         if not path.endswith(LARGE):
             where = f"/api/resolve-cache/models/{name}/{commit}/{quote(path)}"
-            return Reply(307, {"Location": where, "X-Repo-Commit": commit})
+            return Reply(307, {"Location": where, "X-Repo-Commit": commit, "X-Linked-Etag": etag})
         cdn = f"{self._scheme}://localhost:{self._port}/cdn"
-        where = f"{cdn}/{blob.sha256}?Signature={self._signature}"
-        linked = {"X-Linked-Etag": f'"{blob.sha256}"', "X-Linked-Size": len(blob.content)}
+        bound = f"range={quote(asked)}&" if (asked := request.headers.get("range")) else ""
+        where = f"{cdn}/{blob.sha256}?{bound}Signature={self._signature}"
+        linked = {"X-Linked-Etag": etag, "X-Linked-Size": len(blob.content)}
         return Reply(302, {"Location": where, "X-Repo-Commit": commit} | linked)
 
     def _models(self, request, signed_in):
@@ -392,11 +432,23 @@ class _Connection(asyncio.Protocol):
         lines = "".join(f"{name}: {value}\r\n" for name, value in headers.items())
         body = b"" if method == "HEAD" else reply.body[: reply.cut_after]
         self.hub.bytes_served += len(body)
-        self.transport.write(f"HTTP/1.1 {reply.status} -\r\n{lines}\r\n".encode() + body)
+        head = f"HTTP/1.1 {reply.status} -\r\n{lines}\r\n".encode()
+        if reply.drip:
+            size, seconds, start = reply.drip
+            self.drip(
+                memoryview(head + body), size if start == "head" else len(head), size, seconds
+            )
+            return
+        self.transport.write(head + body)
         if reply.later:
             self.hub._loop.call_later(0.1, self.transport.write, reply.later)
         if reply.cut_after is not None:
             self.transport.close()
+
+    def drip(self, rest, now, size, seconds):
+        if rest and not self.transport.is_closing():
+            self.transport.write(rest[:now])
+            self.hub._loop.call_later(seconds, self.drip, rest[now:], size, size, seconds)
 
 
 def forget_shared_files():

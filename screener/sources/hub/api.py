@@ -1,23 +1,17 @@
-"""The Hub's listings, over huggingface_hub's session.
+"""The Hub's listings."""
 
-``HfApi``'s own methods set no timeout and sleep through a rate limit for up to five minutes. The
-same requests are made here with a timeout each, so a host program's settings are left as they are.
-"""
-
-import logging
+import json
 import re
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
-from urllib.parse import quote, urlencode, urljoin
+from urllib.parse import quote, urlencode
 
 from cachetools import LRUCache, cached
-from huggingface_hub import get_session
-from huggingface_hub.utils import httpx  # type: ignore[attr-defined]
 
 from screener.core.errors import (
     NotFoundError,
@@ -25,8 +19,9 @@ from screener.core.errors import (
     UnreadableError,
     UnsupportedError,
 )
-from screener.sources.hub import replies
-from screener.sources.hub.replies import check_reply, endpoint, headers_for, seconds_until_turn
+from screener.sources.hub.addresses import Address, endpoint, file_url
+from screener.sources.hub.client import client, run, together
+from screener.sources.hub.replies import BlipError, MissingError, Reply
 
 _FIELDS = [
     ("expand", field)
@@ -34,9 +29,8 @@ _FIELDS = [
 ]
 _PAGE_SIZE = 1000  # The Hub's largest.
 _MOST_FILES = 100_000  # The Hub's recommended limit for a repo.
+_LARGEST_PAGE = 64 << 20  # A thousand files take 300 kB, but a mirror may not page.
 _HASH = re.compile(r"[0-9a-f]{40}|[0-9a-f]{64}")
-
-log = logging.getLogger(__name__)
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,59 +61,97 @@ class Entry:
 def models_of(org: str) -> list[RepoHead]:
     # By creation, because a repo pushed to between two pages would otherwise be on neither.
     query = urlencode([("author", org), ("sort", "createdAt"), ("limit", _PAGE_SIZE), *_FIELDS])
-    with _understood(org):
-        listed = _items(f"{endpoint()}/api/models?{query}", org)
-        return list({each["id"]: _head(each) for each in listed if each.get("sha")}.values())
+    with _asking(f"/api/models?{query}", org) as pages:
+        heads = {each["id"]: _head(each) for page in pages for each in page if each.get("sha")}
+    return list(heads.values())
 
 
-def head_of(repo: str, ref: str | None) -> RepoHead:
+def head_of(repo: str, ref: str | None = None) -> RepoHead:
     revision, subject = (f"/revision/{quote(ref, safe='')}", f"{repo}@{ref}") if ref else ("", repo)
-    with _understood(subject):
-        info = _get(f"{_repo_url(repo)}{revision}?{urlencode(_FIELDS)}", subject).json()
+    with _asking(f"/api/models/{quote(repo)}{revision}?{urlencode(_FIELDS)}", subject) as pages:
+        info = next(pages)
         if info["id"] and not info.get("sha"):
             raise NotFoundError(f"{subject} has no commits yet. Push a model to it.")
         return _head(info)
 
 
 def refs_of(repo: str) -> dict[str, str]:
-    with _understood(repo):
-        refs = _get(f"{_repo_url(repo)}/refs", repo).json()
+    with _asking(f"/api/models/{quote(repo)}/refs", repo) as pages:
+        refs = next(pages)
         return {ref["name"]: ref["targetCommit"] for ref in (*refs["tags"], *refs["branches"])}
 
 
 def title_of(repo: str, commit: str) -> str:
     """The commit's title. Empty where the server will not say, as mirrors and gated repos do."""
-    url = f"{_repo_url(repo)}/commits/{quote(commit, safe='')}?limit=1"
     try:
-        with _understood(repo):
-            return "".join(each["title"] for each in _get(url, repo).json()[:1])
+        with _asking(f"/api/models/{quote(repo)}/commits/{commit}?limit=1", repo) as pages:
+            return "".join(each["title"] for each in next(pages)[:1])
     except SourceUnavailableError as error:
-        if isinstance(error, replies.BlipError) or error.retry_after:
+        if isinstance(error, BlipError) or error.retry_after:
             raise
         return ""
     except UnreadableError:
         return ""
 
 
-def tree_of(repo: str, commit: str) -> tuple[Entry, ...]:
-    return _tree(f"{_repo_url(repo)}/tree/{quote(commit, safe='')}?recursive=true", repo)
-
-
 # A commit never changes, and is listed to find, to fingerprint and to open each checkpoint in it.
 # There is room for the largest repo, or for an org of several thousand usual ones.
-@cached(LRUCache(_MOST_FILES, lambda tree: len(tree) or 1), lock=threading.Lock())
-def _tree(url: str, repo: str) -> tuple[Entry, ...]:
+@cached(
+    LRUCache(_MOST_FILES, lambda tree: len(tree) or 1),
+    key=lambda repo, ref, commit: (endpoint(), repo, commit),
+    lock=threading.Lock(),
+)
+def tree_of(repo: str, ref: str | None, commit: str) -> tuple[Entry, ...]:
+    try:
+        return _tree(repo, commit)
+    except MissingError as error:
+        branch = None if commit.startswith(ref or "") else ref
+        if head_of(repo, branch).commit != commit:
+            raise NotFoundError(
+                f"Commit {commit[:12]} of {repo} cannot be listed, and is not the latest of "
+                f"{branch or 'main'}. Name a branch, or check HF_ENDPOINT. ({error.exchange})"
+            ) from error
+    # Some mirrors list only branches. Bytes are still read by commit, so the listing must be its.
+    try:
+        entries = _tree(repo, branch or "main")
+    except MissingError as error:
+        raise UnsupportedError(
+            f"{repo} exists, but its files cannot be listed by commit or by branch. "
+            f"Check HF_ENDPOINT. ({error.exchange})"
+        ) from error
+    checks = (partial(_is_in_commit, repo, commit, entry) for entry in entries)
+    if not all(run(together(checks, endpoint()))) or head_of(repo, branch).commit != commit:
+        raise SourceUnavailableError(
+            f"{endpoint()} cannot list commit {commit[:12]} of {repo}, and what it lists for "
+            f"{branch or 'main'} is another commit. Try again once the mirror has caught up."
+        )
+    return entries
+
+
+def _tree(repo: str, revision: str) -> tuple[Entry, ...]:
     entries = []
-    with _understood(repo):
-        for item in _items(url, repo):
-            if item["type"] == "file":
-                lfs = item.get("lfs") or {}
-                path, size = str(item["path"]), int(lfs.get("size", item["size"]))
-                blob, sha256 = _hash(item.get("oid")), _hash(lfs.get("oid"))
-                entries.append(Entry(path, size, blob, sha256, in_git=not lfs))
+    path = f"/api/models/{quote(repo)}/tree/{quote(revision, safe='')}?recursive=true"
+    with _asking(path, repo) as pages:
+        for item in (item for page in pages for item in page if item["type"] == "file"):
+            lfs = item.get("lfs") or {}
+            size = int(lfs.get("size", item["size"]))
+            blob, sha256 = _hash(item.get("oid")), _hash(lfs.get("oid"))
+            entries.append(Entry(str(item["path"]), size, blob, sha256, in_git=not lfs))
             if len(entries) > _MOST_FILES:
                 raise UnsupportedError(f"{repo} is past the limit of {_MOST_FILES:,} files.")
     return tuple(entries)
+
+
+async def _is_in_commit(repo: str, commit: str, entry: Entry) -> bool:
+    async def attempt() -> bool:
+        reply = await client().look_up(Address(file_url(repo, commit, entry.path)))
+        if reply.status == 404:
+            return False
+        reply.check(repo)
+        etag = reply.headers.get("X-Linked-Etag") or reply.headers.get("ETag", "")
+        return etag.removeprefix("W/").strip('"') in (entry.sha256, entry.blob)
+
+    return await client().persist(attempt, repo)
 
 
 def _hash(given: object) -> str | None:
@@ -140,52 +172,29 @@ def _head(info: dict[str, Any]) -> RepoHead:
     )
 
 
-def _repo_url(repo: str) -> str:
-    return f"{endpoint()}/api/models/{quote(repo)}"
-
-
-def _items(url: str, subject: str) -> Iterator[dict[str, Any]]:
-    seen = set()
-    while url not in seen:
-        seen.add(url)
-        reply = _get(url, subject)
-        yield from reply.json()
-        if "next" not in reply.links:
-            return
-        url = urljoin(url, reply.links["next"]["url"])
-    raise ValueError("the pages go round in a circle")
-
-
-def _get(url: str, subject: str) -> httpx.Response:
-    for pause in replies.pauses():
-        try:
-            return _get_once(url, subject)
-        except replies.BlipError as error:
-            log.debug("Trying again: %s", error)
-            time.sleep(pause)
-    return _get_once(url, subject)
-
-
-def _get_once(url: str, subject: str) -> httpx.Response:
-    time.sleep(seconds_until_turn("api"))
-    try:
-        reply: httpx.Response = get_session().get(
-            url, headers=headers_for(url), timeout=replies.TIMEOUT, follow_redirects=True
-        )
-    # The session refuses a SOCKS proxy with ImportError, and a malformed one with ValueError.
-    except (httpx.HTTPError, httpx.InvalidURL, ImportError, ValueError) as error:
-        raise replies.unreachable(subject, str(error) or type(error).__name__) from error
-    check_reply(reply.status_code, reply.headers, subject, "api")
-    return reply
-
-
 @contextmanager
-def _understood(subject: str) -> Iterator[None]:
-    """A proxy's sign-in page arrives as a success."""
+def _asking(path: str, subject: str) -> Iterator[Iterator[Any]]:
+    """Gives the answer's pages as JSON, and explains a failure to make sense of them."""
+    exchanges: dict[str, str] = {}
+
+    async def get(url: str) -> Reply:
+        reply = await client().get(Address(url), _LARGEST_PAGE)
+        exchanges[url] = f"({reply.exchange})"
+        reply.check(subject)
+        return reply
+
+    def pages(url: str | None) -> Iterator[Any]:
+        while url:
+            if url in exchanges:
+                raise ValueError("the pages go round in a circle")
+            reply = run(client().persist(partial(get, url), subject))
+            yield json.loads(reply.body)
+            url = reply.next_page
+
     try:
-        yield
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        yield pages(endpoint() + path)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:  # Such as a sign-in page.
         raise SourceUnavailableError(
             f"{endpoint()} did not answer as the Hub does for {subject}. "
-            "Check HF_ENDPOINT and any proxy."
+            f"Check HF_ENDPOINT and any proxy. {exchanges.popitem()[1]}"
         ) from error

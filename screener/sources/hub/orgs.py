@@ -25,9 +25,9 @@ from screener.sources.discovery import (
 from screener.sources.hub.api import RepoHead, head_of, models_of, refs_of, title_of
 from screener.sources.hub.repo_files import HubFolder
 from screener.sources.identity import fingerprint
-from screener.sources.steps import parse_step, place, pushed_step
+from screener.sources.steps import is_save, parse_step, place, pushed_step
 
-__all__ = ["RepoHead", "checkpoints_at", "checkpoints_named", "list_org", "list_refs", "repo_head"]
+__all__ = ["RepoHead", "checkpoints_at", "checkpoints_named", "head_of", "list_org", "list_refs"]
 
 
 def list_org(org: str, include: Sequence[str] = (), exclude: Sequence[str] = ()) -> list[RepoHead]:
@@ -36,10 +36,6 @@ def list_org(org: str, include: Sequence[str] = (), exclude: Sequence[str] = ())
     return [
         head for head in heads if is_wanted([head.id, head.id.partition("/")[2]], include, exclude)
     ]
-
-
-def repo_head(repo: str) -> RepoHead:
-    return head_of(repo, None)
 
 
 def list_refs(repo: str, patterns: Sequence[str]) -> dict[str, str]:
@@ -120,7 +116,9 @@ class _Commit:
         if step is None and file is None:
             step = recorded_step(folder)
         if step is None and file is None and not inside and "training_args.bin" in folder.files:
-            step = pushed_step(title_of(self._repo, self._commit))
+            # Saves in subfolders count steps, among which an epoch would look like a rollback.
+            epochs = not any(map(is_save, folder.folders))
+            step = pushed_step(title_of(self._repo, self._commit), epochs)
         run = f"{self._repo}:{within}" if within.parts else self._repo
         return Location(
             source="hub",

@@ -6,8 +6,6 @@ import threading
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from functools import cached_property
-from typing import TYPE_CHECKING
-from urllib.parse import quote
 
 from cachetools import LRUCache
 
@@ -15,12 +13,10 @@ from screener.core.errors import GoneError, NotFoundError, SourceUnavailableErro
 from screener.core.location import Location
 from screener.sources.coverage import Coverage
 from screener.sources.files import File, Folder, Span
+from screener.sources.hub.addresses import file_url
 from screener.sources.hub.api import Entry, head_of, tree_of
-from screener.sources.hub.replies import endpoint
+from screener.sources.hub.ranges import RemoteBytes
 from screener.sources.local.disk import read_exactly
-
-if TYPE_CHECKING:
-    from screener.sources.hub.ranges import RemoteBytes
 
 _PART = 4 << 20  # Long enough that a round trip is a small share of its time.
 _BRIDGED_GAP = 2048  # Fewer bytes than another request and its reply's headers.
@@ -44,11 +40,8 @@ class HubFile(File):
         self._coverage = coverage
 
     @cached_property
-    def remote(self) -> "RemoteBytes":
-        from screener.sources.hub.ranges import RemoteBytes  # Listing needs none of its imports.
-
-        url = f"{endpoint()}/{quote(self.repo)}/resolve/{self._commit}/{quote(self._inside)}"
-        return RemoteBytes(url, self.size, self.repo)
+    def remote(self) -> RemoteBytes:
+        return RemoteBytes(file_url(self.repo, self._commit, self._inside), self.size, self.repo)
 
     def read(self, start: int, stop: int) -> bytes:
         return self.read_spans([(start, stop)])[0]
@@ -75,7 +68,8 @@ class HubFile(File):
         if self._git_hash is None:
             return True
         blob = b"blob %d\0%b" % (len(content), content)
-        return hashlib.sha1(blob, usedforsecurity=False).hexdigest() == self._git_hash
+        kind = "sha1" if len(self._git_hash) == 40 else "sha256"
+        return hashlib.new(kind, blob, usedforsecurity=False).hexdigest() == self._git_hash
 
     def read_spans(self, spans: Sequence[Span]) -> list[bytes]:
         for start, stop in spans:
@@ -119,7 +113,7 @@ class HubFolder(Folder):
     def root_of(cls, repo: str, ref: str | None, commit: str) -> "HubFolder":
         coverage = Coverage()
         root = cls(f"{repo}@{ref}" if ref else repo, None, coverage)
-        for entry in tree_of(repo, commit):
+        for entry in tree_of(repo, ref, commit):
             *folders, name = entry.path.split("/")
             folder = root
             for inner in folders:

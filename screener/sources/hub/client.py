@@ -1,0 +1,211 @@
+"""The one way to the Hub: a deadline for each request, one retry loop, one note of its limits.
+
+Everything runs on one event loop in the background. A sample is hundreds of small requests, which
+with a thread each would cost more CPU than its arithmetic. ``HfApi`` is not used, since it sets no
+timeout and sleeps through a rate limit for up to five minutes.
+"""
+
+import asyncio
+import logging
+import os
+import random
+import ssl
+import threading
+from collections import defaultdict
+from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from datetime import timedelta
+from functools import cached_property
+from typing import Any, TypeVar
+
+import aiohttp
+import certifi
+from cachetools import cached
+from huggingface_hub import constants
+
+from screener.core.clock import Clock
+from screener.core.errors import SourceUnavailableError
+from screener.core.retries import Retries
+from screener.sources.hub.addresses import Address
+from screener.sources.hub.replies import FAILURES, BlipError, Reply, unreachable
+
+T = TypeVar("T")
+
+_AT_ONCE = 96  # At 50 ms a request, the 256 spans of a sample take three round trips.
+_MOST_REDIRECTS = 5  # A renamed repo's large file takes two.
+_LONGEST_HEADER = 1 << 16  # A signed address can pass aiohttp's default of 8 kB.
+# A longer wait is the caller's to sit out. This one is well within the daemon's 10 s to stop.
+_RETRIES = Retries(first_pause=0.3, longest_pause=2.0)
+
+log = logging.getLogger(__name__)
+
+
+@dataclass
+class Client:
+    retries: Retries = _RETRIES
+    clock: Clock = field(default_factory=Clock)
+    _closed: dict[tuple[str, str], tuple[float, str]] = field(default_factory=dict)
+    """For each host and quota that said to wait: until when, and why."""
+
+    async def persist(self, attempt: Callable[[], Awaitable[T]], subject: str) -> T:
+        """Tries again after a blip. Anything longer is an outage, and is raised."""
+        failures = 0
+        while True:
+            try:
+                try:
+                    return await attempt()
+                except FAILURES as failure:
+                    raise unreachable(subject, failure) from failure
+            except BlipError as blip:
+                if (failures := failures + 1) >= self.retries.tries:
+                    raise
+                log.debug("Trying again: %s", blip)
+                pause = self.retries.pause(failures, blip.retry_after)
+                await asyncio.sleep(pause * random.uniform(1.0, 1.5))
+
+    async def get(self, address: Address, most: int, byte_range: str | None = None) -> Reply:
+        """Follows redirects. A body of more than ``most`` bytes is left unread."""
+        for _ in range(_MOST_REDIRECTS):
+            reply = await self._send("GET", address, most, byte_range)
+            if (onward := reply.redirect) is None:
+                break
+            address = onward
+        return reply
+
+    async def look_up(self, address: Address) -> Reply:
+        """The headers of a ``/resolve/`` address: the file's hash, and where its bytes are."""
+        for _ in range(_MOST_REDIRECTS):
+            reply = await self._send("HEAD", address, 0, None)
+            if (onward := reply.redirect) is None or "/resolve/" not in onward.path:
+                break
+            address = onward  # The repo was renamed, or a mirror sends us on.
+        return reply
+
+    async def _send(
+        self, method: str, address: Address, most: int, byte_range: str | None
+    ) -> Reply:
+        self._refuse_if_closed(address)
+        ranged = {"Range": byte_range, "Accept-Encoding": "identity"} if byte_range else {}
+        async with asyncio.timeout(self.retries.patience) as deadline:
+            response = await _connections().session.request(
+                method,
+                address.url,
+                headers=address.headers | ranged,
+                proxy=address.proxy,
+                allow_redirects=False,
+            )
+        async with response:
+            body, cut = await self._body(response, most, deadline.when() or 0.0)
+        reply = Reply(method, address, response, body, cut)
+        if closure := reply.closure():
+            seconds, reason = closure
+            # A time, so that the message stays the same and is logged once.
+            until = self.clock.now() + timedelta(seconds=seconds)
+            self._closed[address.host, address.quota] = (
+                self.clock.monotonic() + seconds,
+                f"{reason} It reopens at {until:%H:%M:%S} UTC.",
+            )
+            if reply.status >= 400:
+                self._refuse_if_closed(address)
+        return reply
+
+    async def _body(
+        self, response: aiohttp.ClientResponse, most: int, deadline: float
+    ) -> tuple[bytes, bool]:
+        """What came, and whether it was cut. Each byte buys time, but time cannot be saved up."""
+        patience, rate = self.retries.patience, self.retries.slowest_rate
+        now = asyncio.get_running_loop().time
+        chunks: list[bytes] = []
+        size = 0
+        try:
+            while max(size, response.content_length or 0) <= most and not response.content.at_eof():
+                async with asyncio.timeout_at(deadline):
+                    chunks.append(await response.content.readany())
+                size += len(chunks[-1])
+                deadline = min(deadline + len(chunks[-1]) / rate, now() + patience)
+        except FAILURES:
+            # Resuming costs no try, so a trickle must not pass for progress.
+            if response.status != 206 or size < patience * rate:
+                raise
+            return b"".join(chunks), True
+        return b"".join(chunks) if size <= most else b"", False
+
+    def _refuse_if_closed(self, address: Address) -> None:
+        if constants.HF_HUB_OFFLINE:
+            raise SourceUnavailableError("The Hub is off limits. Unset HF_HUB_OFFLINE to use it.")
+        until, reason = self._closed.get((address.host, address.quota), (0.0, ""))
+        if reason and (wait := until - self.clock.monotonic()) > 0:
+            kind = BlipError if wait <= self.retries.longest_pause else SourceUnavailableError
+            raise kind(reason, retry_after=wait)
+
+
+_clients = [Client()]
+
+
+def client() -> Client:
+    """The one that this whole process shares."""
+    return _clients[-1]
+
+
+@contextmanager
+def using(other: Client) -> Iterator[None]:
+    _clients.append(other)
+    try:
+        yield
+    finally:
+        _clients.pop()
+
+
+def run(work: Coroutine[Any, Any, T]) -> T:
+    """From any thread. Ctrl-C cancels the work."""
+    future = asyncio.run_coroutine_threadsafe(work, _connections().loop)
+    try:
+        return future.result()
+    finally:
+        future.cancel()
+
+
+async def together(jobs: Iterable[Callable[[], Awaitable[T]]], host: str) -> list[T]:
+    """Many at a time, counted by host so that a slow one holds up no other. A failure ends all."""
+    turns = _connections().turns[host]
+
+    async def in_turn(job: Callable[[], Awaitable[T]]) -> T:
+        async with turns:
+            return await job()
+
+    tasks = [asyncio.create_task(in_turn(job)) for job in jobs]
+    try:
+        return await asyncio.gather(*tasks)
+    finally:
+        for task in tasks:
+            task.cancel()
+
+
+class _Connections:
+    def __init__(self) -> None:
+        self.turns: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_AT_ONCE))
+        self.loop = asyncio.new_event_loop()
+        threading.Thread(target=self._serve, name="hub", daemon=True).start()
+
+    @cached_property
+    def session(self) -> aiohttp.ClientSession:
+        trust = ssl.create_default_context()
+        trust.load_verify_locations(certifi.where())
+        return aiohttp.ClientSession(
+            # With no limit here, no time spent waiting for a turn counts towards a deadline.
+            connector=aiohttp.TCPConnector(limit=0, ssl=trust),
+            cookie_jar=aiohttp.DummyCookieJar(),
+            timeout=aiohttp.ClientTimeout(),
+            max_field_size=_LONGEST_HEADER,
+        )
+
+    def _serve(self) -> None:
+        """Holds ``self`` to the very end. A session that is collected at exit prints a warning."""
+        self.loop.run_forever()
+
+
+# By process, since a fork does not inherit the loop's thread.
+@cached({}, key=os.getpid, condition=threading.Condition())
+def _connections() -> _Connections:
+    return _Connections()
