@@ -23,8 +23,10 @@ watch=(screener watch --config "$config" --db "$store" --device cpu)
 
 copy_store() {
     [[ -f $1 ]] || return 0
-    cp -- "$1" "$2.part" && rm -f -- "$2.wal" && mv -- "$2.part" "$2" || return
-    if [[ -f $1.wal ]]; then cp -- "$1.wal" "$2.wal"; fi
+    cp -- "$1" "$2.part" && rm -f -- "$2".{wal,journal} && mv -- "$2.part" "$2" || return
+    for part in wal journal; do
+        if [[ -f $1.$part ]]; then cp -- "$1.$part" "$2.$part" || return; fi
+    done
 }
 
 # A trapped signal ends `wait` early, so wait again until the process is gone.

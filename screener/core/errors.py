@@ -18,6 +18,10 @@ class StoreError(ScreenerError):
     """The database is locked, full, damaged or from a newer release."""
 
 
+class DamagedStoreError(StoreError):
+    """Its bytes are not those that were written. Trying again will not help."""
+
+
 class UnreadableError(ScreenerError):
     """This checkpoint or source cannot be read as it stands; waiting will not help."""
 

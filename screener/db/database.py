@@ -5,48 +5,32 @@ access takes a lock on a side file, attaches the database, runs one short transa
 Never keep a connection across a network call or a measurement.
 """
 
-import re
+import logging
+import tempfile
 import threading
-import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
 
-import duckdb
 from filelock import FileLock, Timeout
 
 from screener.core.clock import Clock
 from screener.core.errors import StoreError, UsageError
-from screener.core.text import literal
-from screener.db import migrations
+from screener.db import drafts, failures, files, journal, migrations
+from screener.db.engine import Engine, Session
 
-Engine = duckdb.DuckDBPyConnection
+log = logging.getLogger(__name__)
 
-# Files of this format open in DuckDB 1.4 and later, which users' notebooks may still run.
-_STORAGE_VERSION = "v1.4.0"
-_ENGINE_SETTINGS: dict[str, str | bool | int | float | list[str]] = {
-    "autoinstall_known_extensions": False,
-    "python_enable_replacements": False,
-    "threads": 2,
-}
 _POLL_SECONDS = 0.005
 _LONGEST_COURTESY = 1.0  # Seconds; several ordinary transactions.
-_CHECKSUM_MISMATCH = re.compile(r"computed checksum (\d+) does not match .* at location (\d+)")
-_STORAGE_FAILURES = (
-    duckdb.IOException,
-    duckdb.FatalException,
-    duckdb.TransactionException,
-    duckdb.SerializationException,
-    OSError,
-)
 
 
 class Connection:
     """One transaction's way into the store."""
 
-    def __init__(self, engine: Engine, now: datetime) -> None:
-        self.execute = engine.execute
+    def __init__(self, session: Session, now: datetime) -> None:
+        self.execute = session.execute
         self.now = now
         """When it began. All that it writes bears this time."""
 
@@ -62,60 +46,90 @@ class Database:
         self.patience = patience
         """Seconds to wait for another program to let go of the file."""
         self._threads = threading.RLock()
-        self._engine: Engine | None = None
+        self._engine = Engine()
         self._migrated = False
 
     @contextmanager
     def transaction(self) -> Iterator[Connection]:
-        """All of the block's writes, or none. Creates and upgrades the file as needed."""
-        with self._attached(read_only=False) as connection:
-            if not self._migrated:
-                migrations.apply(connection)
-                self._migrated = True
-            with migrations.atomically(connection):
-                yield Connection(connection, self.clock.now())
+        """All of the block's writes, or none. Creates, recovers and upgrades the file as needed."""
+        with self._session(writing=True) as session, migrations.atomically(session):
+            yield Connection(session, self.clock.now())
 
     @contextmanager
     def reading(self) -> Iterator[Connection]:
-        """A connection that needs no write permission, unless the file must first be upgraded."""
-        if self.path is not None and _is_blank(self.path):
-            raise UsageError(
-                f"There is no database at {self.path}. Screen something first, or pass --db."
-            )
-        with self._attached(read_only=True) as connection:
-            if self._migrated or not migrations.pending(connection):
-                yield Connection(connection, self.clock.now())
-                return
-        with self.transaction() as upgraded:
-            yield upgraded
+        """Never writes to the store. One that awaits recovery or an upgrade is read from a copy."""
+        self.require()
+        with self._session(writing=False) as session:
+            yield Connection(session, self.clock.now())
+
+    def require(self) -> None:
+        if self.path is None or not files.is_blank(self.path):
+            return
+        if files.beside(self.path, files.BACKUP).exists():
+            raise failures.damaged(self.path) if self.path.exists() else _only_a_backup(self.path)
+        raise UsageError(
+            f"There is no database at {self.path}. Screen something first, or pass --db."
+        )
+
+    @contextmanager
+    def held(self, *, writing: bool) -> Iterator[None]:
+        """A turn at the store's files, during which no other thread or screener uses them."""
+        with self._threads, ExitStack() as stack:
+            if self.path is not None:
+                stack.enter_context(failures.explained(self.path))
+                stack.enter_context(self._file_lock(self.path, read_only=not writing))
+            yield
 
     def close(self) -> None:
         with self._threads:
-            engine, self._engine, self._migrated = self._engine, None, False
-            if engine is not None:
-                engine.close()
+            self._engine.close()
+            self._migrated = False
 
     @contextmanager
-    def _attached(self, *, read_only: bool) -> Iterator[Engine]:
-        with self._threads:
-            # Starting an engine costs five times as much as attaching a file to a running one.
-            self._engine = engine = self._engine or duckdb.connect(config=_ENGINE_SETTINGS)
-            if self.path is None:
-                yield engine
+    def _session(self, *, writing: bool) -> Iterator[Session]:
+        with self.held(writing=writing), ExitStack() as stack:
+            if (path := self.path) is None:
+                if not self._migrated:
+                    migrations.apply(self._engine.session)
+                    self._migrated = True
+                yield self._engine.session
                 return
-            try:
-                with self._file_lock(self.path, read_only):
-                    self._attach(engine, self.path, read_only)
-                    try:
-                        yield engine
-                    finally:
-                        self._detach(engine)
-            except _STORAGE_FAILURES as error:
-                self.close()
-                raise StoreError(
-                    f"Cannot use the database {self.path}: {error}. "
-                    "Check the free space, the permissions and that it is a screener database."
-                ) from error
+            if writing and _is_new(path):
+                drafts.create(path, self.clock.now())
+            if not (is_torn := bool(journal.torn_blocks(path))):
+                with self._engine.attached(path, writing=writing, patience=self.patience) as found:
+                    self._migrated = self._migrated or not migrations.pending(found)
+                    if self._migrated:
+                        yield found
+                        return
+            if writing:
+                self._renew(path, is_torn)
+            else:
+                copy = Path(stack.enter_context(tempfile.TemporaryDirectory()), "copy.duckdb")
+                drafts.make_current(path, copy)
+                path = copy
+            with self._engine.attached(path, writing=writing, patience=self.patience) as session:
+                yield session
+
+    def _renew(self, path: Path, is_torn: bool) -> None:
+        """Recover or upgrade a copy, put it in the store's place, and keep the store."""
+        now = self.clock.now()
+        kept = files.unused_name(path, "torn" if is_torn else "before-upgrade", now)
+        message = f"{path} was upgraded. The old file is kept as {kept}."
+        with files.draft_of(path) as draft:
+            drafts.make_current(path, draft)
+            drafts.verify(draft)
+            if is_torn:
+                from screener.db import notices  # It imports this module.
+
+                message = (
+                    f"A crash cut short a write to {path}, which has been recovered. Nothing was "
+                    f"lost. The damaged file is kept as {kept}, and may be deleted."
+                )
+                with drafts.editing(draft) as session:
+                    notices.leave(Connection(session, now), path, message)
+            files.replace(path, draft, kept)
+        log.log(logging.WARNING if is_torn else logging.INFO, "%s", message)
 
     @contextmanager
     def _file_lock(self, path: Path, read_only: bool) -> Iterator[None]:
@@ -135,40 +149,6 @@ class Database:
                     raise
             yield
 
-    def _attach(self, engine: Engine, path: Path, read_only: bool) -> None:
-        if not read_only and _is_blank(path):
-            _create(engine, path)
-            self._migrated = False
-        deadline = time.monotonic() + self.patience
-        mended: set[int] = set()
-        while True:
-            try:
-                mode = "READ_ONLY" if read_only else "READ_WRITE"
-                engine.execute(f"ATTACH {literal(str(path))} AS store (TYPE duckdb, {mode})")
-                engine.execute("USE store")
-                return
-            except duckdb.Error as error:
-                if mismatch := _CHECKSUM_MISMATCH.search(str(error)):
-                    _mend_torn_block(path, int(mismatch[2]), int(mismatch[1]), mended)
-                    continue
-                if "Could not set lock on file" not in str(error):
-                    raise
-                if time.monotonic() > deadline:
-                    holder = str(error).partition("Conflicting lock is held in ")[2]
-                    raise StoreError(
-                        f"{path} is open in {holder.partition('. ')[0] or 'another program'}. "
-                        "Close it there; `screener sql` reads without blocking anyone."
-                    ) from error
-                time.sleep(0.1)
-
-    def _detach(self, engine: Engine) -> None:
-        try:
-            engine.execute("USE memory; DETACH store")
-        except duckdb.Error:
-            # What was committed is safe in the write-ahead log. Only this engine is spoilt.
-            with suppress(duckdb.Error):
-                self.close()
-
 
 @contextmanager
 def _next_in_line(path: Path, patience: float) -> Iterator[None]:
@@ -183,32 +163,12 @@ def _next_in_line(path: Path, patience: float) -> Iterator[None]:
         yield
 
 
-def _mend_torn_block(path: Path, offset: int, checksum: int, mended: set[int]) -> None:
-    """Make a block readable again that a kill left half-written.
-
-    DuckDB's checkpoint fills the free parts of a metadata block by writing all of it in place. The
-    parts in use get the same bytes, so a torn write spoils only the checksum. A write-ahead log
-    shows that the last writer did not finish; with none, the damage has another cause.
-    """
-    if offset in mended or _is_blank(Path(f"{path}.wal")):
-        raise StoreError(
-            f"The database {path} is damaged. Restore it, or move it away to start anew."
-        )
-    mended.add(offset)
-    with path.open("r+b") as file:
-        file.seek(offset)
-        file.write(checksum.to_bytes(8, "little"))
+def _is_new(path: Path) -> bool:
+    """An empty file that has a backup was a store, and has lost its content."""
+    was_emptied = path.exists() and files.beside(path, files.BACKUP).exists()
+    return files.is_blank(path) and not was_emptied
 
 
-def _is_blank(path: Path) -> bool:
-    """An empty file, as ``touch`` or a volume mount leaves, is one that DuckDB would refuse."""
-    return not path.exists() or path.stat().st_size == 0
-
-
-def _create(engine: Engine, path: Path) -> None:
-    """Make the file under another name, so that a kill cannot leave half a header in its place."""
-    draft = path.with_name(f"{path.name}.new")
-    draft.unlink(missing_ok=True)
-    options = f"TYPE duckdb, STORAGE_VERSION '{_STORAGE_VERSION}'"
-    engine.execute(f"ATTACH {literal(str(draft))} AS draft ({options}); DETACH draft")
-    draft.replace(path)
+def _only_a_backup(path: Path) -> UsageError:
+    advice = f"To bring it back from its backup, run {failures.command('restore', path)}."
+    return UsageError(f"There is no database at {path}. {advice}")

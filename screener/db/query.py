@@ -1,16 +1,14 @@
 """Runs a user's SELECT on a private copy of the store."""
 
 import multiprocessing
-import shutil
-import tempfile
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
 import duckdb
 
 from screener.core.errors import UsageError
+from screener.db import failures
+from screener.db.backups import snapshot
 from screener.db.database import Database
 
 MAX_ROWS = 100_000
@@ -41,7 +39,7 @@ def _warm_up() -> None:
 
 
 def _select(copy: Path, query: str, seconds: float) -> _Table:
-    with duckdb.connect(copy, True, _SETTINGS) as engine:
+    with failures.explained(copy), duckdb.connect(copy, True, _SETTINGS) as engine:
         engine.execute(
             f"SET max_execution_time = {max(1, int(seconds * 1000))}; SET temp_directory = '';"
             "SET enable_external_access = false; SET lock_configuration = true"
@@ -51,26 +49,13 @@ def _select(copy: Path, query: str, seconds: float) -> _Table:
         except duckdb.InterruptException as error:
             raise _too_slow(seconds) from error
         except duckdb.Error as error:
+            if failures.is_damage(error):
+                raise
             raise UsageError(f"The query failed: {str(error).partition('LINE ')[0]}") from error
 
 
 def _too_slow(seconds: float) -> UsageError:
     return UsageError(f"The query ran for over {seconds:g} s. Narrow it, or raise --timeout.")
-
-
-@contextmanager
-def snapshot(database: Database) -> Iterator[Path]:
-    """A copy of the file, for long reads that must not hold up the daemon."""
-    if database.path is None:
-        raise UsageError("A database in memory holds nothing to query. Pass --db FILE.")
-    with tempfile.TemporaryDirectory() as folder:
-        copy = Path(folder, "store.duckdb")
-        with database.reading():
-            # Closing the file drops DuckDB's lock on it, but the side file's lock is still held.
-            for suffix in ("", ".wal"):
-                if (source := Path(f"{database.path}{suffix}")).exists():
-                    shutil.copyfile(source, f"{copy}{suffix}")
-        yield copy
 
 
 def _fetch(engine: duckdb.DuckDBPyConnection, query: str) -> _Table:

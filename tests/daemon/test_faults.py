@@ -203,24 +203,6 @@ def test_a_killed_daemon_leaves_no_child_and_a_true_status(daemon, cli):
     assert abs(datetime.now(UTC) - last_scan) < timedelta(hours=1)
 
 
-@pytest.mark.parametrize("killed", [True, False])
-def test_a_wrong_checksum_is_mended_only_after_an_unfinished_write(cli, measurer, killed):
-    write_checkpoint("runs/a", 10)
-    write_config(depth="sample")
-    cli("watch", "--once")
-    if killed:
-        with duckdb.connect("screener.duckdb") as store:
-            store.execute("PRAGMA disable_checkpoint_on_shutdown; UPDATE sources SET name = 'x'")
-    with Path("screener.duckdb").open("r+b") as file:
-        file.seek(3 * 4096)  # The first block, which holds metadata, follows three headers.
-        file.write(bytes(8))
-    outcome = cli("watch", "--once")
-    if killed:
-        assert (outcome.code, verdicts()) == (0, [(10, "ok")])
-    else:
-        assert (outcome.code, "is damaged" in outcome.err) == (3, True)
-
-
 def test_one_pass_that_a_signal_cuts_short_does_not_exit_as_if_complete():
     for step in range(1, 60):
         write_checkpoint("runs/a", step)

@@ -83,9 +83,9 @@ def replay(
     from screener.core.progress import progress
     from screener.core.text import did_you_mean
     from screener.db import results
+    from screener.db.backups import snapshot
     from screener.db.database import Database
     from screener.db.overview import named_runs
-    from screener.db.query import snapshot
     from screener.judge.rules.policy import load_policy
     from screener.reports.tables import Column, print_note, print_rows
     from screener.screening import judging

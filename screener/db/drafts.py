@@ -1,0 +1,74 @@
+"""Work on a private copy of a store, which may then take the store's place."""
+
+import logging
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
+from datetime import datetime
+from pathlib import Path
+
+from screener.core.errors import StoreError
+from screener.core.text import literal
+from screener.db import files, journal, migrations
+from screener.db.engine import Engine, Session
+
+log = logging.getLogger(__name__)
+
+# Or reading every block would keep them all in memory.
+_MEMORY_TO_VERIFY = "400MB"
+
+
+@contextmanager
+def editing(draft: Path) -> Iterator[Session]:
+    """Afterwards the draft is one whole file, with no log."""
+    with closing(Engine()) as engine, engine.attached(draft, writing=True) as session:
+        yield session
+    if not files.is_blank(files.beside(draft, files.LOG)):
+        raise StoreError(f"Cannot finish writing {draft}. Check the free space.")
+
+
+def create(store: Path, now: datetime) -> None:
+    """What an earlier store left here is set aside: its log would spoil this one, and this one's
+    first backup would replace its last."""
+    kept = files.unused_name(store, "earlier", now)
+    with files.draft_of(store) as draft:
+        _make_empty(draft)
+        with editing(draft) as session:
+            migrations.apply(session)
+        if (backup := files.beside(store, files.BACKUP)).exists():
+            moved = backup.replace(files.beside(kept, files.BACKUP))
+            log.warning("Starting a new %s. The earlier one's backup is now %s.", store, moved)
+        files.replace(store, draft, kept)
+
+
+def make_current(source: Path, draft: Path) -> None:
+    """Copy a store, undo a torn write, and upgrade it."""
+    files.duplicate(source, draft)
+    journal.roll_back(draft)
+    with editing(draft) as session:
+        if not migrations.pending(session):
+            return
+        migrations.apply(session)
+    # Only a new file takes today's block size, and sheds the blocks of what was dropped.
+    upgraded = draft.replace(files.beside(draft, ".upgraded"))
+    _make_empty(draft)
+    with editing(draft) as session:
+        session.execute(f"ATTACH {literal(str(upgraded))} AS upgraded (TYPE duckdb, READ_ONLY)")
+        session.execute("COPY FROM DATABASE upgraded TO store")
+    upgraded.unlink()
+
+
+def verify(draft: Path) -> int:
+    """Read every value, so that DuckDB checks each block in use. Returns the number of rows."""
+    rows = 0
+    with editing(draft) as session:
+        session.execute(f"SET memory_limit = '{_MEMORY_TO_VERIFY}'; SET threads = 1")
+        listing = "SELECT table_name FROM duckdb_tables() WHERE database_name = 'store'"
+        for (table,) in session.execute(listing).fetchall():
+            query = "SELECT count(*), bit_xor(hash(COLUMNS(*))) FROM query_table(?)"
+            rows += session.execute(query, ['"' + table.replace('"', '""') + '"']).fetchall()[0][0]
+    return rows
+
+
+def _make_empty(path: Path) -> None:
+    with closing(Engine()) as engine:
+        engine.create(path)
