@@ -54,11 +54,11 @@ spec:
           ports:
             - {name: http, containerPort: 9184}
           startupProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {path: /livez, port: http}
             periodSeconds: 5
             failureThreshold: 60
           livenessProbe:
-            httpGet: {path: /healthz, port: http}
+            httpGet: {path: /livez, port: http}
             periodSeconds: 60
             timeoutSeconds: 10
             failureThreshold: 5

@@ -1,16 +1,14 @@
-"""Says that the database is failing, which the outbox cannot do since it lives there."""
+"""Says that the daemon itself is failing. It needs no store, since that may be what failed."""
 
 import logging
-from collections.abc import Iterable
-from datetime import datetime, timedelta
+from collections.abc import Callable, Mapping
 
-from screener.alerts import sending
-from screener.alerts.failures import DeliveryError
-from screener.alerts.routing import Destinations
-from screener.core.clock import utc_now
+from screener.alerts.delivery import LONGEST_BACKOFF
+from screener.alerts.receivers.receiver import DeliveryError, Receiver
 from screener.core.verdicts import Severity
+from screener.db.database import Database
 from screener.db.incidents import Report
-from screener.db.outbox import Delivery, Event, Snapshot
+from screener.db.outbox import Delivery, Event, EventType, Snapshot
 from screener.judge.judgement import Finding
 
 log = logging.getLogger(__name__)
@@ -18,56 +16,47 @@ log = logging.getLogger(__name__)
 _UNSTORED = 0  # Stored incidents are numbered from 1.
 
 
-class StoreAlarm:
-    """Any thread may ``note``. Call ``tell`` from one at a time."""
+class Alarm:
+    """For one receiver and channel, from one thread."""
 
     def __init__(
         self,
-        destinations: Destinations,
-        subject: str,
-        channels: Iterable[str | None],
-        patience: timedelta,
+        faults: Callable[[], Mapping[str, str]],
+        receiver: Receiver,
+        channel: str | None,
+        database: Database,
     ) -> None:
-        self._destinations = destinations
-        self._subject = subject
-        self._patience = patience
-        self._failures: dict[str, tuple[datetime, str]] = {}
-        self._report: Report | None = None
-        """Set while people have been told, or are about to be, that it is failing."""
-        self._unsent: dict[tuple[str, str | None], list[Event]] = {
-            address: [] for address in destinations.addresses(channels)
-        }
+        """``faults`` gives a message for each kind. The database only lends its name and clock."""
+        self._faults, self._receiver, self._channel = faults, receiver, channel
+        self._subject, self._clock = str(database.path), database.clock
+        self._told: dict[str, str] = {}
+        self._unsent: Event | None = None
 
-    def note(self, task: str, failure: str | None) -> None:
-        """How this task's last use of the database went."""
-        if failure is None:
-            self._failures.pop(task, None)
-        else:
-            self._failures.setdefault(task, (utc_now(), failure))
+    def tell(self) -> float | None:
+        """Send any new kind of fault, or the all-clear. On failure, returns the seconds to wait."""
+        event = self._unsent = self._unsent or self._news(self._faults())
+        try:
+            if event:
+                self._receiver.send(event, Delivery(event.id, self._receiver.name, self._channel))
+        except DeliveryError as error:
+            log.warning("An alarm is waiting: %s", error)
+            return error.retry_after or LONGEST_BACKOFF
+        self._unsent = None
+        return None
 
-    def tell(self) -> None:
-        """Send the news, and whatever an earlier call could not."""
-        oldest = min(dict(self._failures).values(), default=None)
-        if oldest and not self._report and utc_now() - oldest[0] >= self._patience:
-            problem = f"Nothing is being screened or alerted on. {oldest[1]}"
-            self._report = Report((Finding("database", Severity.WARNING, problem),))
-            self._queue(self._report, is_open=True)
-        elif self._report and not oldest:
-            self._queue(self._report, is_open=False)
-            self._report = None
-        for (destination, channel), events in self._unsent.items():
-            try:
-                while events:
-                    delivery = Delivery(events[0].id, destination, channel)
-                    sending.send(self._destinations, events[0], delivery)
-                    del events[0]
-            except DeliveryError as error:
-                log.warning("An alert is waiting: %s", error)
+    def _news(self, faults: Mapping[str, str]) -> Event | None:
+        if new := {kind: fault for kind, fault in faults.items() if kind not in self._told}:
+            event = self._event("escalated" if self._told else "opened", new)
+            log.error("Alarm for %s: %s", self._receiver.name, " ".join(new.values()))
+            self._told |= new
+            return event
+        if self._told and not faults:
+            told, self._told = self._told, {}
+            return self._event("resolved", told)
+        return None
 
-    def _queue(self, report: Report, *, is_open: bool) -> None:
-        incident = Snapshot(
-            _UNSTORED, "operational", self._subject, Severity.WARNING, is_open, report
-        )
-        event = Event("opened" if is_open else "resolved", self._subject, (incident,))
-        for events in self._unsent.values():
-            events.append(event)
+    def _event(self, news: EventType, faults: Mapping[str, str]) -> Event:
+        severity, is_open = Severity.WARNING, news != "resolved"
+        report = Report(tuple(Finding(kind, severity, fault) for kind, fault in faults.items()))
+        incident = Snapshot(_UNSTORED, "operational", self._subject, severity, is_open, report)
+        return Event(news, self._subject, (incident,), created_at=self._clock.now())

@@ -1,5 +1,6 @@
 """Decides what to say, and when: the gap between an incident and what people know of it."""
 
+from collections import defaultdict
 from datetime import timedelta
 
 from screener.alerts.episodes import worst
@@ -42,10 +43,7 @@ def publish_digest(connection: Connection, source: str) -> None:
     active = silences.active(connection) if held else []
     audible = [incident for incident in held if not silences.covering(active, incident)]
     if len(audible) > 1:
-        audible.sort(key=lambda i: (not i.is_open, i.severity != "critical", i.subject))
-        digest = Event(
-            "digest", source, tuple(map(Snapshot.of, audible)), created_at=connection.now
-        )
+        digest = _digest(connection, audible)
         outbox.enqueue(connection, digest, digest.id)
         for incident in audible:
             incident.told.thread = digest.id
@@ -67,6 +65,35 @@ def publish_overdue(connection: Connection) -> None:
     for incident in overdue(connection):
         _tell(connection, incident)
         incidents.save(connection, incident)
+
+
+def missed(connection: Connection, destinations: list[str]) -> list[tuple[list[Incident], str]]:
+    """Open incidents, thread by thread, with a destination that was not there to hear of them."""
+    active, threads = silences.active(connection), defaultdict(list)
+    for incident in incidents.listed(connection, only_open=True):
+        if incident.told.thread and not silences.covering(active, incident):
+            threads[incident.told.thread].append(incident)
+    gaps = outbox.missed(connection, threads, destinations) if threads else []
+    return [(threads[thread], destination) for thread, destination in gaps]
+
+
+def publish_missed(connection: Connection, destinations: list[str]) -> None:
+    """As they stand now. An old event could have a program stop a run that has since recovered."""
+    for group, destination in missed(connection, destinations):
+        first = group[0]
+        event = _digest(connection, group) if group[1:] else _event(connection, "opened", first)
+        outbox.make_up(connection, event, str(first.told.thread), destination)
+
+
+def _digest(connection: Connection, found: list[Incident]) -> Event:
+    ranked = sorted(found, key=lambda i: (not i.is_open, i.severity != "critical", i.subject))
+    snapshots = tuple(map(Snapshot.of, ranked))
+    return Event("digest", found[0].source, snapshots, created_at=connection.now)
+
+
+def _event(connection: Connection, kind: EventType, incident: Incident) -> Event:
+    trends = () if kind == "withdrawn" else trends_of(connection, incident)
+    return Event(kind, incident.source, (Snapshot.of(incident),), trends, created_at=connection.now)
 
 
 def _news(incident: Incident) -> list[EventType]:
@@ -94,10 +121,7 @@ def _tell(connection: Connection, incident: Incident) -> None:
         # Whoever was told of the trouble, a pager above all, still hears that it is over.
         news = [kind for kind in news if kind in _ALL_CLEARS]
     for kind in news:
-        trends = () if kind == "withdrawn" else trends_of(connection, incident)
-        event = Event(
-            kind, incident.source, (Snapshot.of(incident),), trends, created_at=connection.now
-        )
+        event = _event(connection, kind, incident)
         incident.told.thread = incident.told.thread or event.id
         incident.told.reopened |= kind == "reopened"
         outbox.enqueue(connection, event, incident.told.thread)

@@ -71,7 +71,8 @@ def _title(event: Event, incident: Snapshot) -> str:
 def _body(event: Event, incident: Snapshot) -> Iterator[Section]:
     report = incident.report
     if incident.kind == "operational":
-        yield _section("Problem" if incident.is_open else "Was", report.findings[0].message)
+        problems = (finding.message for finding in report.findings[:_MOST_FINDINGS])
+        yield _section("Problem" if incident.is_open else "Was", *problems)
     elif event.type == "resolved":
         yield _section("Good again", f"{report.recovered_at} passes {_rules(incident)}.")
         yield _section("Bad checkpoints", _span(report))

@@ -1,29 +1,29 @@
-"""Puts the parts together: polls on a schedule, a queue that is drained, alerts that are sent."""
+"""Puts the parts together: sources that are polled, a queue that is drained, alerts that go out."""
 
 import logging
 import threading
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from contextlib import ExitStack
-from datetime import UTC, timedelta
 from functools import partial
 
-from apscheduler.executors.pool import ThreadPoolExecutor
-from apscheduler.schedulers.background import BackgroundScheduler
-
-from screener.alerts.alarm import StoreAlarm
-from screener.alerts.delivery import Courier
+from screener.alerts.alarm import Alarm
+from screener.alerts.delivery import Courier, address, deliver_once
 from screener.alerts.incidents import end_first_scan, set_route
-from screener.alerts.routing import Destinations
-from screener.core.clock import utc_now
+from screener.alerts.receivers.receiver import Receiver, Setup
+from screener.alerts.receivers.table import Receivers
 from screener.core.depth import Depth
-from screener.core.errors import ScreenerError, StoreError, UnreadableError
+from screener.core.errors import StoreError, UnreadableError
+from screener.core.retries import Retries
 from screener.daemon import upkeep
 from screener.daemon.config import Config
-from screener.daemon.dispatch import Dispatcher
+from screener.daemon.dispatch import LONGEST_SLEEP, Dispatcher, Lane
 from screener.daemon.isolation import IsolatedMeasurer
 from screener.daemon.jobs import JobRunner
 from screener.daemon.lock import sole_daemon
 from screener.daemon.polling import FolderPoller, Poller
+from screener.daemon.watchdog import PATIENCE, Routine, Task, Watchdog
 from screener.daemon.watches import Watch
 from screener.db import queue, watched
 from screener.db.database import Database
@@ -31,103 +31,146 @@ from screener.measure.cluster import ClusterMeasurer
 
 log = logging.getLogger(__name__)
 
-_REVIEW_EVERY = timedelta(seconds=30)
-_PRUNE, _PRUNE_EVERY = "\0prune", timedelta(hours=1)
-# Idle, the courier looks only for silences that have expired.
-_COURIER_IDLE_SECONDS, _COURIER_BUSY_SECONDS = 15.0, 1.0
+# All in seconds.
+_ALARM_EVERY, _MAIL_EVERY, _REVIEW_EVERY, _HOUR = 1.0, 15.0, 30.0, 3600.0
+# Long enough for a backup or a notebook to let go of the store.
+_TOLERANCE = 120.0
+# A cluster shows nothing of a measurement until it ends, and a large one can take hours.
+_CLUSTER_PATIENCE = 12 * _HOUR
 # A push of several branches sends a webhook for each, and one poll serves them all.
-_WEBHOOK_DELAY = timedelta(seconds=1)
+_WEBHOOK_DELAY = 1.0
 # Once running, short waits for a locked file are repeated, so that a stop is never far off.
-_RUNNING_PATIENCE_SECONDS = 3.0
+_RUNNING_PATIENCE = 3.0
+# What is in flight at a stop gets this long, since abandoning an alert may mean sending it twice.
+_GRACE = 2.0
 
 
 class Daemon:
-    """``run`` it on one thread. Any other may ``stop`` it."""
+    """``run`` it on one thread. Any other may ``stop`` it. Its time is the database's."""
 
-    def __init__(self, config: Config, database: Database, *, once: bool = False) -> None:
-        self.config, self.database = config, database
-        self._once = once
-        self._stop, self._mail = threading.Event(), threading.Event()
+    def __init__(
+        self,
+        config: Config,
+        database: Database,
+        *,
+        once: bool = False,
+        retries: Retries = Retries(),
+    ) -> None:
+        self.config, self.database, self._clock = config, database, database.clock
+        self._once, self._retries = once, retries
+        self._stop = threading.Event()
         self._watches = [Watch.load(entry) for entry in config.entries]
-        self._destinations = Destinations.from_environment(config.channel)
-        self._courier = Courier(database, self._destinations)
-        self._alarm = StoreAlarm(
-            self._destinations,
-            str(database.path),
-            [watch.route.channel for watch in self._watches],
-            min(entry.unreadable_after for entry in config.entries),
-        )
-        self._measurer = _measurer(config, once)
-        self.runner = JobRunner(
-            database, self._measurer, self._stop, eager=once, on_mail=self._mail.set
-        )
-        self._dispatcher = Dispatcher(
-            database, self._watches, self.runner, lambda: self._measurer.slots, self._stop
-        )
-        self.pollers = [self._poller(watch) for watch in self._watches]
-        self._scheduler = BackgroundScheduler(
-            timezone=UTC,
-            # A thread for every job, so that a source that hangs holds up no other.
-            executors={"default": ThreadPoolExecutor(len(self.pollers) + 3)},
-            # By default, a tick that is a second late is dropped.
-            job_defaults={"misfire_grace_time": None},
-        )
-        self._poll_again: set[str] = set()
-        self._faults: dict[str, str] = {}
+        self._receivers = Receivers(Setup(config.channel))
+        soonest = min(entry.unreadable_after for entry in config.entries).total_seconds()
+        self.watchdog = Watchdog(self._clock, 0 if once else min(soonest, _TOLERANCE))
+        self._routine = partial(Routine, self.watchdog)
+        self._threads: list[threading.Thread] = []
+        self._mail = self._routine("Queueing alerts", self._address_mail, _MAIL_EVERY)
+        self._couriers = {each.name: self._courier(each) for each in self._receivers.all}
+        self._measurers: list[ClusterMeasurer | IsolatedMeasurer] = []
+        self._dispatchers = [
+            Dispatcher(lane, database, self.watchdog, retries, self._on_news, one_pass=once)
+            for lane in self._lanes()
+        ]
+        self._news = threading.Event()
+        self._screening = [
+            self._routine(each.lane.name, each.step, LONGEST_SLEEP) for each in self._dispatchers
+        ]
+        self._polls = {
+            watch.key: self._routine(
+                f"Polling {watch.entry.name}",
+                partial(self._poll, watch.key),
+                watch.entry.interval.total_seconds(),
+            )
+            for watch in self._watches
+        }
+        self.pollers = {watch.key: self._poller(watch) for watch in self._watches}
+        self._early: set[str] = set()
+
+    @property
+    def screened(self) -> Counter[str]:
+        """By verdict, since the start."""
+        return sum((each.lane.runner.screened.copy() for each in self._dispatchers), Counter())
 
     def run(self, *, retry: bool = False) -> None:
         """Until stopped or, with ``once``, until what is there has been screened."""
         with ExitStack() as cleanup:
-            cleanup.callback(self._measurer.close)
+            cleanup.callback(self._close_measurers)
             cleanup.enter_context(sole_daemon(self.database.path))
             self._resume(retry)
-            if not self._once:
-                self.database.patience = _RUNNING_PATIENCE_SECONDS
-                self._serve(cleanup)
-                self._schedule()
-                # Waiting here would deadlock with a job that is changing the schedule.
-                cleanup.callback(self._scheduler.shutdown, wait=False)
+            self.database.on_failure = self._on_store_failure
             cleanup.callback(self._wind_down)
             if self._once:
-                self._run_once()
-            else:
-                courier = threading.Thread(target=self._deliver, name="courier", daemon=True)
-                courier.start()
-                if isinstance(self._measurer, IsolatedMeasurer):
-                    self._measurer.warm_up()
-                self._dispatcher.run()
-                self._measurer.close()
-                courier.join()
+                self._supervise(self._one_pass)
+                return
+            self.database.patience = _RUNNING_PATIENCE
+            if self.config.listen:
+                from screener.daemon.http import serve
+
+                cleanup.enter_context(serve(self, *self.config.listen))
+            self._run_routines(list(self._routines()))
 
     def stop(self) -> None:
         self._stop.set()
-        self._mail.set()
-        self._dispatcher.wake()
-
-    def faults(self) -> list[str]:
-        """What is wrong with the daemon itself. Outages elsewhere are left out."""
-        hung = [f"Listing {p.watch.entry.name} hangs." for p in self.pollers if upkeep.is_hung(p)]
-        return sorted({*hung, *self._faults.values()})
+        self._news.set()
 
     def poll_early(self, repo: str) -> bool:
         """Returns whether any entry covers the repo."""
-        entries = {
-            watch.key: watch.entry
+        keys = {
+            watch.key
             for watch in self._watches
             if repo.lower() == (watch.entry.repo or "").lower()
             or repo.partition("/")[0].lower() == (watch.entry.org or "/").lower()
         }
-        for key in entries.keys() - self._poll_again:
-            self._poll_again.add(key)
-            self._scheduler.modify_job(key, next_run_time=utc_now() + _WEBHOOK_DELAY)
-        return bool(entries)
+        self._early |= keys
+        for key in keys:
+            self._polls[key].wake()
+        return bool(keys)
+
+    def _lanes(self) -> Iterator[Lane]:
+        """Folders and the Hub are screened apart, so that a slow download holds up no local run."""
+        folders = [watch for watch in self._watches if watch.entry.dir]
+        remote = [watch for watch in self._watches if not watch.entry.dir]
+        for name, watches in (("Screening folders", folders), ("Screening the Hub", remote)):
+            if not watches:
+                continue
+            probes = any(watch.entry.depth is Depth.PROBE for watch in watches)
+            is_second = bool(self._measurers)
+            measurer = _measurer(self.config, warm=probes and not (self._once or is_second))
+            self._measurers.append(measurer)
+            runner = JobRunner(
+                self.database,
+                measurer,
+                self._stop,
+                eager=self._once,
+                on_mail=self._mail.wake,
+                retries=self._retries,
+            )
+            slots = partial(_slots, measurer, leave_one=is_second)
+            if isinstance(measurer, ClusterMeasurer):
+                yield Lane(name, watches, runner, slots, lambda: 0, _CLUSTER_PATIENCE)
+            else:
+                probe = self.config.resources.probe_timeout.total_seconds() if probes else 0
+                yield Lane(name, watches, runner, slots, measurer.cpu_seconds, PATIENCE + probe)
 
     def _poller(self, watch: Watch) -> Poller:
+        given = (watch, self.database, self._stop, self._on_news, self._polls[watch.key].advance)
         if watch.entry.dir:
-            return FolderPoller(watch, self.database, self._stop, self._dispatcher.wake)
+            return FolderPoller(*given)
         from screener.daemon.hub_polling import HubPoller  # The Hub's client is slow to import.
 
-        return HubPoller(watch, self.database, self._stop, self._dispatcher.wake)
+        return HubPoller(*given)
+
+    def _courier(self, receiver: Receiver) -> Routine:
+        courier = Courier(self.database, receiver, self._retries)
+        refusals = Task(self.watchdog, f"Delivery to {receiver.name}")
+
+        def deliver() -> float | None:
+            pause = courier.step()
+            refusals.report(courier.stuck)
+            return pause
+
+        return self._routine(refusals.name, deliver, _HOUR, at_once=False)
 
     def _resume(self, retry: bool) -> None:
         with self.database.transaction() as connection:
@@ -139,92 +182,88 @@ class Daemon:
             if retry:
                 queue.retry_failed(connection)
         names = ", ".join(watch.entry.name for watch in self._watches)
-        log.info("Watching %s. Alerts go to: %s.", names, ", ".join(self._destinations.names))
+        log.info("Watching %s. Alerts go to: %s.", names, ", ".join(self._receivers.names))
 
-    def _serve(self, cleanup: ExitStack) -> None:
-        if self.config.listen:
-            from screener.daemon.http import serve
-
-            cleanup.enter_context(serve(self, *self.config.listen))
-
-    def _schedule(self) -> None:
-        for poller in self.pollers:
-            self._every(poller.watch.entry.interval, poller.watch.key, partial(self._poll, poller))
-        quickest = min(watch.entry.interval for watch in self._watches)
-        review_every = max(min(quickest, _REVIEW_EVERY), timedelta(seconds=1))
+    def _routines(self) -> Iterator[Routine]:
+        yield from (*self._polls.values(), *self._screening, self._mail, *self._couriers.values())
+        quickest = min(watch.entry.interval for watch in self._watches).total_seconds()
         # Not at once: what looks stalled or unreadable after a restart is for a poll to say.
-        self._every(review_every, "\0review", self._review, at_once=False)
-        self._every(review_every, "\0alarm", self._alarm.tell, at_once=False)
-        self._every(_PRUNE_EVERY, _PRUNE, self._prune)
-        self._scheduler.start()
+        review_every = max(min(quickest, _REVIEW_EVERY), 1)
+        yield self._routine("Upkeep", self._review, review_every, at_once=False)
+        yield self._routine("Pruning", self._prune, _HOUR)
+        for receiver, channel in self._receivers.addresses(w.route.channel for w in self._watches):
+            alarm = Alarm(self.watchdog.alarms, receiver, channel, self.database)
+            yield self._routine(f"Alarming {receiver.name}", alarm.tell, _ALARM_EVERY)
 
-    def _every(
-        self, interval: timedelta, name: str, task: Callable[[], None], *, at_once: bool = True
-    ) -> None:
-        self._scheduler.add_job(
-            self._guarded,
-            "interval",
-            args=[name, task],
-            id=name,
-            seconds=interval.total_seconds(),
-            next_run_time=utc_now() + (timedelta() if at_once else interval),
-        )
+    def _run_routines(self, routines: list[Routine]) -> None:
+        for routine in routines:
+            self._start(partial(routine.run, self._retries, self._stop), routine.name)
+        if isinstance(self._measurers[0], IsolatedMeasurer):
+            self._start(self._measurers[0].warm_up, "warm-up")
+        self._stop.wait()
+        for routine in routines:
+            routine.wake()
 
-    def _guarded(self, name: str, task: Callable[[], object]) -> None:
-        """A failure is logged when it starts, and shows in the health check while it lasts."""
-        try:
-            task()
-        except Exception as error:
-            is_store = isinstance(error, StoreError)
-            fault = str(error if is_store else ScreenerError(f"Unexpected {error!r}."))
-            if fault not in list(self._faults.values()):
-                log.error("%s", fault, exc_info=not is_store)
-            self._faults[name] = fault
-            self._alarm.note(name, fault if is_store else None)
-            if name == _PRUNE:  # Or a moment's trouble would show for an hour.
-                self._scheduler.modify_job(name, next_run_time=utc_now() + _REVIEW_EVERY)
-        else:
-            self._clear_fault(name)
+    def _start(self, work: Callable[[], None], name: str) -> threading.Thread:
+        """On a thread that exit does not wait for, since a dead disk may never let it go."""
+        thread = threading.Thread(target=work, name=name, daemon=True)
+        self._threads.append(thread)
+        thread.start()
+        return thread
 
-    def _clear_fault(self, name: str) -> None:
-        self._faults.pop(name, None)
-        self._alarm.note(name, None)
+    def _on_news(self) -> None:
+        self._news.set()
+        for routine in self._screening:
+            routine.wake()
 
-    def _poll(self, poller: Poller) -> None:
-        """The scheduler skips a tick that finds a poll running, so a webhook's is made up here."""
-        key = poller.watch.key
-        while True:
-            self._poll_again.discard(key)
-            poller.poll()
-            if poller.queued_digest:
-                self._mail.set()
-            if key not in self._poll_again or self._stop.wait(_WEBHOOK_DELAY.total_seconds()):
-                return
+    def _on_store_failure(self, error: StoreError) -> None:
+        for dispatcher in self._dispatchers:
+            dispatcher.note_failure(error)
+
+    def _poll(self, key: str) -> None:
+        if key in self._early:
+            self._clock.wait(self._stop, _WEBHOOK_DELAY)
+            self._early.discard(key)
+        self.pollers[key].poll()
+        if self.pollers[key].queued_digest:
+            self._mail.wake()
+
+    def _address_mail(self) -> None:
+        for backlog in address(self.database, self._receivers):
+            if courier := self._couriers.get(backlog.destination or ""):
+                courier.wake()
 
     def _review(self) -> None:
-        if upkeep.review(self.database, self.pollers):
-            self._mail.set()
+        if upkeep.review(self.database, self._watches):
+            self._mail.wake()
 
     def _prune(self) -> None:
         upkeep.prune(self.database, self.config.retention)
 
-    def _deliver(self) -> None:
-        def send_all() -> None:
-            while self._courier.deliver_due(self._stop):
-                self._clear_fault("\0courier")
-                if self._stop.wait(_COURIER_BUSY_SECONDS):
-                    return
+    def _supervise(self, work: Callable[[], None]) -> None:
+        """Nobody hears a single pass's alarm, so the first fault ends it."""
+        outcome: Future[None] = Future()
 
-        while not self._stop.is_set():
-            self._mail.clear()
-            self._guarded("\0courier", send_all)
-            failing = "\0courier" in self._faults
-            self._mail.wait(_COURIER_BUSY_SECONDS if failing else _COURIER_IDLE_SECONDS)
+        def run() -> None:
+            try:
+                work()
+                outcome.set_result(None)
+            except BaseException as error:
+                outcome.set_exception(error)
 
-    def _run_once(self) -> None:
-        for poller in self.pollers:
-            poller.poll()
-        self._dispatcher.run(one_pass=True)
+        thread = self._start(run, "pass")
+        while not (faults := self.watchdog.faults()) and thread.is_alive():
+            thread.join(0.1)
+        if faults := faults or self.watchdog.faults():
+            raise faults[0].error
+        outcome.result()
+
+    def _one_pass(self) -> None:
+        for key, task in self._polls.items():
+            task.advance()
+            self._poll(key)
+            task.end()
+        self._drain_queue()
         if self._stop.is_set():
             return
         self._review()
@@ -233,22 +272,46 @@ class Daemon:
             for watch in self._watches:
                 end_first_scan(connection, watch.route)
             left = sum(status.waiting for status in watched.statuses(connection))
-        unsent = self._courier.deliver_due(self._stop)
+        unsent = deliver_once(self.database, self._receivers, self._stop, self._retries)
         if left or unsent:
             log.warning("Left for the next run: %d to screen again, %d to send.", left, unsent)
-        errors = [p.error for p in self.pollers if isinstance(p.error, UnreadableError)]
+        errors = [p.error for p in self.pollers.values() if isinstance(p.error, UnreadableError)]
         if len(errors) == len(self.pollers):
             raise errors[0]
 
+    def _drain_queue(self) -> None:
+        task = Task(self.watchdog, "Screening")
+        task.advance()
+        while not self._stop.is_set():
+            self._news.clear()
+            pauses = [pause for each in self._dispatchers if (pause := each.step()) is not None]
+            if self._stop.is_set() or not pauses:
+                break
+            task.advance(min(pauses))
+            self._clock.wait(self._news, min(pauses))
+        task.end()
+
+    def _close_measurers(self) -> None:
+        for measurer in self._measurers:
+            measurer.close()
+
     def _wind_down(self) -> None:
         self.stop()
-        self._measurer.close()
-        self._dispatcher.join()
+        self._close_measurers()
+        deadline = self._clock.monotonic() + _GRACE
+        for thread in self._threads:
+            thread.join(max(0, deadline - self._clock.monotonic()))
+        for dispatcher in self._dispatchers:
+            dispatcher.join(_GRACE)
 
 
-def _measurer(config: Config, once: bool) -> ClusterMeasurer | IsolatedMeasurer:
+def _slots(measurer: ClusterMeasurer | IsolatedMeasurer, *, leave_one: bool) -> int:
+    slots = measurer.slots
+    return slots - 1 if leave_one and slots > 1 else slots
+
+
+def _measurer(config: Config, *, warm: bool) -> ClusterMeasurer | IsolatedMeasurer:
     resources = config.resources.to_resources()
     if config.scheduler:
         return ClusterMeasurer(config.scheduler, resources)
-    warm = not once and any(entry.depth is Depth.PROBE for entry in config.entries)
     return IsolatedMeasurer(resources, config.resources.nice, config.log_format, warm=warm)

@@ -1,78 +1,105 @@
-"""Hands due checkpoints to as many threads as the measurer has room for."""
+"""Hands due checkpoints to as many threads as their lane has room for."""
 
-import logging
 import threading
-import time
 from collections import Counter
 from collections.abc import Callable, Sequence
-from datetime import datetime, timedelta
+from dataclasses import dataclass
+from datetime import timedelta
 
-from screener.core.clock import utc_now
-from screener.core.errors import SourceUnavailableError, StoreError
-from screener.daemon.bases import backoff
+from screener.core.errors import DamagedStoreError, SourceUnavailableError, StoreError
+from screener.core.retries import Retries
 from screener.daemon.jobs import JobRunner
+from screener.daemon.watchdog import Task, Watchdog
 from screener.daemon.watches import Watch
 from screener.db import queue
 from screener.db.database import Database
 from screener.db.queue import Job, State
+from screener.db.rewind import ahead, rewind
 
-log = logging.getLogger(__name__)
-
-_LONGEST_SLEEP = 60.0
+LONGEST_SLEEP = 60.0
 _SHORT_SLEEP = 1.0
 # A single pass must end, so what stays unreachable or keeps changing is left for the next one.
 _TRIES_IN_ONE_PASS = 3
 _SECONDS_WITHOUT_WORKERS = 60.0
 # Above the Hub's five-minute quota window. A spent allowance lasts hours.
-_LONGEST_PAUSE_IN_ONE_PASS = timedelta(minutes=6)
+_LONGEST_PAUSE_IN_ONE_PASS = 360.0
+# An idle worker uses a fifth of this between two looks, and a download at 1 MB/s several times it.
+_LEAST_CPU_SECONDS = 0.05
+
+
+@dataclass(frozen=True)
+class Lane:
+    """Sources that share a measurer."""
+
+    name: str
+    watches: Sequence[Watch]
+    runner: JobRunner
+    slots: Callable[[], int]
+    cpu_seconds: Callable[[], float]
+    """The measurer's. While they grow, its jobs are advancing."""
+    patience: float
+    """Seconds that a job may take with no such sign."""
 
 
 class Dispatcher:
+    """Call ``step`` from one thread, whenever ``wake`` is called or the time that it gave is up."""
+
     def __init__(
         self,
+        lane: Lane,
         database: Database,
-        watches: Sequence[Watch],
-        runner: JobRunner,
-        slots: Callable[[], int],
-        stop: threading.Event,
+        watchdog: Watchdog,
+        retries: Retries,
+        wake: Callable[[], None],
+        *,
+        one_pass: bool,
     ) -> None:
-        self._database = database
-        self._watches = {watch.key: watch for watch in watches}
-        self._runner = runner
-        self._slots = slots
-        self._stop = stop
-        self._news = threading.Event()
-        self._in_hand: set[threading.Thread] = set()
+        self.lane = lane
+        self._database, self._clock = database, database.clock
+        self._watchdog, self._retries = watchdog, retries
+        self._wake, self._one_pass = wake, one_pass
+        self._watches = {watch.key: watch for watch in lane.watches}
+        self._in_hand: dict[threading.Thread, Task] = {}
+        self._unreleased: list[Job] = []
+        self._setback = Task(watchdog, lane.name)
+        """Why the last job got nowhere, unless the cause was its checkpoint or its source."""
         self._outages: Counter[str] = Counter()
-        self._paused_until: dict[str, datetime] = {}
+        self._paused_until: dict[str, float] = {}
         self._tries: Counter[str] = Counter()
-        self._one_pass = self._has_worked = False
-        self._had_workers_at = time.monotonic()
+        self._has_worked = False
+        self._no_workers_since: float | None = None
+        self._cpu_seconds, self._looked_at = 0.0, self._clock.monotonic()
 
-    def wake(self) -> None:
-        self._news.set()
+    def step(self) -> float | None:
+        """Start a job if one is due. Returns the seconds until there may be more to do, if ever."""
+        self._look_for_life()
+        if self._unreleased and not self._one_pass:
+            with self._database.transaction() as connection:
+                queue.release(connection, self._unreleased[0])
+            del self._unreleased[0]
+        pause = self._start_job()
+        if pause is None and not (self._one_pass or self._unreleased):
+            self._forget_setback()
+            self._rest()
+        return None if pause is None else min(pause, LONGEST_SLEEP)
 
-    def run(self, *, one_pass: bool = False) -> None:
-        """Until stopped or, for one pass, until nothing is left that is worth waiting for."""
-        self._one_pass, self._had_workers_at = one_pass, time.monotonic()
-        while not self._stop.is_set():
-            self._news.clear()
-            try:
-                sleep = self._step()
-            except StoreError as error:
-                if one_pass:
-                    raise
-                log.error("%s", error)
-                sleep = 5 * _SHORT_SLEEP
-            if sleep is None and one_pass:
-                return
-            if sleep is None:
-                self._rest()
-            self._news.wait(_LONGEST_SLEEP if sleep is None else min(sleep, _LONGEST_SLEEP))
+    def note_failure(self, error: StoreError) -> None:
+        """A job sits out a failing store, so only the store can say that it does."""
+        if task := self._in_hand.get(threading.current_thread()):
+            task.report(error)
 
-    def join(self) -> None:
+    def join(self, seconds: float) -> None:
         for thread in list(self._in_hand):
-            thread.join()
+            thread.join(seconds)
+
+    def _look_for_life(self) -> None:
+        if self._in_hand and self._clock.monotonic() - self._looked_at >= LONGEST_SLEEP:
+            before, self._cpu_seconds = self._cpu_seconds, self.lane.cpu_seconds()
+            self._looked_at = self._clock.monotonic()
+            if abs(self._cpu_seconds - before) >= _LEAST_CPU_SECONDS:
+                for task in list(self._in_hand.values()):
+                    task.advance()
+                    task.report(None)
 
     def _rest(self) -> None:
         """DuckDB keeps the memory that writing took, some 25 MB, until its engine is closed."""
@@ -80,65 +107,85 @@ class Dispatcher:
             self._database.close()
         self._has_worked = False
 
-    def _step(self) -> float | None:
-        """Start a job if one is due. Returns the seconds until there may be more to do."""
-        busy, now = len(self._in_hand), utc_now()
-        if busy and busy >= self._slots():
+    def _forget_setback(self) -> None:
+        """Damage does not pass by itself, so only a checkpoint that is screened disproves it."""
+        if not isinstance(self._setback.error, DamagedStoreError):
+            self._setback.report(None)
+
+    def _start_job(self) -> float | None:
+        busy, now = len(self._in_hand), self._clock.monotonic()
+        if busy and busy >= self.lane.slots():
             return 2 * _SHORT_SLEEP  # A cluster may grow.
-        paused = {key: until for key, until in dict(self._paused_until).items() if until > now}
-        given_up = self._exhausted(self._outages)
-        sources = [key for key in self._watches if key not in paused and key not in given_up]
+        wanted = self._watches.keys() - self._exhausted(self._outages)
+        pauses = {key: self._paused_until.get(key, now) - now for key in wanted}
+        sources = [key for key, pause in pauses.items() if pause <= 0]
         passed_over = self._exhausted(self._tries)
         with self._database.reading() as connection:
-            due = queue.next_due(connection, sources, passed_over, retries=not self._one_pass)
-        if due is None or due > utc_now():
-            moments = [until for key, until in paused.items() if key not in given_up]
-            moments += [due] if due else []
-            if moments:
-                return (min(moments) - utc_now()).total_seconds()
-            return _LONGEST_SLEEP if busy else None
+            wait = queue.until_due(connection, sources, passed_over, retries=not self._one_pass)
+            has_stepped_back = wait and ahead(connection)
+        if has_stepped_back:
+            with self._database.transaction() as connection:
+                rewind(connection)
+            return 0
+        if wait is None or wait > 0:
+            self._no_workers_since = None
+            waits = [pause for pause in (wait, *pauses.values()) if pause and pause > 0]
+            return min(waits, default=LONGEST_SLEEP if busy else None)
         if not self._has_workers():
             return _SHORT_SLEEP
         with self._database.transaction() as connection:
             job = queue.claim(connection, sources, passed_over)
         if job:
-            thread = threading.Thread(target=self._work, args=[job], name="job", daemon=True)
-            self._in_hand.add(thread)
-            self._has_worked = True
+            task = Task(self._watchdog, f"Screening {job.location.name}", self.lane.patience)
+            task.advance()
+            thread = threading.Thread(target=self._work, args=[job, task], name="job", daemon=True)
+            self._in_hand[thread] = task
             thread.start()
+            self._has_worked = True
         return 0
 
     def _has_workers(self) -> bool:
-        if self._slots():
-            self._had_workers_at = time.monotonic()
-            return True
-        if time.monotonic() - self._had_workers_at > _SECONDS_WITHOUT_WORKERS:
-            self._had_workers_at = time.monotonic()
-            error = SourceUnavailableError("There is no worker to measure on. Start one.")
-            if self._one_pass:
-                raise error
-            log.warning("%s", error)
-        return False
+        now = self._clock.monotonic()
+        self._no_workers_since = None if self.lane.slots() else self._no_workers_since or now
+        if now - (self._no_workers_since or now) > _SECONDS_WITHOUT_WORKERS:
+            raise SourceUnavailableError("There is no worker to measure on. Start one.")
+        return self._no_workers_since is None
 
     def _exhausted(self, tries: Counter[str]) -> set[str]:
         counts = dict(tries) if self._one_pass else {}
         return {key for key, count in counts.items() if count >= _TRIES_IN_ONE_PASS}
 
-    def _work(self, job: Job) -> None:
+    def _work(self, job: Job, task: Task) -> None:
         try:
-            outage = self._runner.run(job, self._watches[job.source])
-            if outage and job.location.source == "hub":
-                # The source's other checkpoints would only meet the same outage, one by one.
-                self._outages[job.source] += 1
-                asked = timedelta(seconds=outage.retry_after or 0)
-                pause = max(backoff(min(self._outages[job.source], 6)) / 2, asked)
-                self._paused_until[job.source] = utc_now() + pause
-                if pause > _LONGEST_PAUSE_IN_ONE_PASS:
-                    self._outages[job.source] = _TRIES_IN_ONE_PASS
-            else:
-                self._outages.pop(job.source, None)
-            if self._one_pass and job.state is State.WAITING:
-                self._tries[job.location.key] += 1
+            self._run(job, task)
+        except BaseException as error:  # Or the job would stay claimed, in silence.
+            task.report(error)
+            self._setback.report(task.error)
+            job.delays, job.state, job.reason = job.delays + 1, State.WAITING, str(task.error)
+            job.due_at = self._clock.now() + timedelta(seconds=self._retries.pause(job.delays))
+            self._unreleased.append(job)
         finally:
-            self._in_hand.discard(threading.current_thread())
-            self.wake()
+            task.end()
+            del self._in_hand[threading.current_thread()]
+            self._wake()
+
+    def _run(self, job: Job, task: Task) -> None:
+        delays = job.delays
+        outage = self.lane.runner.run(job, self._watches[job.source])
+        if job.state is State.DONE:
+            self._setback.report(None)
+        elif task.error and job.delays > delays and not outage:
+            self._setback.report(task.error)
+        else:
+            self._forget_setback()
+        if outage and job.location.source == "hub":
+            # The source's other checkpoints would only meet the same outage, one by one.
+            self._outages[job.source] += 1
+            pause = self._retries.pause(min(self._outages[job.source], 6), outage.retry_after)
+            self._paused_until[job.source] = self._clock.monotonic() + pause
+            if pause > _LONGEST_PAUSE_IN_ONE_PASS:
+                self._outages[job.source] = _TRIES_IN_ONE_PASS
+        else:
+            self._outages.pop(job.source, None)
+        if self._one_pass and job.state is State.WAITING:
+            self._tries[job.location.key] += 1

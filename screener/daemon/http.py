@@ -1,6 +1,7 @@
 """The optional HTTP port: health, metrics, the live report and a receiver for Hub webhooks."""
 
 import hmac
+import ipaddress
 import json
 import logging
 import os
@@ -8,16 +9,18 @@ import socket
 import sys
 import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from http import HTTPStatus
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from typing import TYPE_CHECKING, Any
+from urllib.parse import urlsplit
 
 from prometheus_client import CONTENT_TYPE_LATEST
 
 from screener.core.errors import ScreenerError, UsageError
 from screener.daemon import prometheus
 from screener.daemon.status import read_status
+from screener.daemon.watchdog import HungError
 
 if TYPE_CHECKING:
     from screener.daemon.daemon import Daemon
@@ -26,6 +29,9 @@ log = logging.getLogger(__name__)
 
 SECRET_VARIABLE = "SCREENER_HUB_WEBHOOK_SECRET"
 MAX_BODY_BYTES = 1_000_000  # A push of a thousand branches is a fifth of this.
+# Each connection holds a thread and a file, and the store needs files too.
+MOST_CONNECTIONS = 64
+_DEADLINE_SECONDS = 60.0
 
 
 @contextmanager
@@ -37,7 +43,7 @@ def serve(daemon: "Daemon", host: str, port: int) -> Iterator[None]:
             f"Cannot listen on {host}:{port}: {error.strerror}. Choose another address."
         ) from error
     with server:
-        threading.Thread(target=server.serve_forever, name="http", daemon=True).start()
+        threading.Thread(target=server.serve_forever, args=[0.1], name="http", daemon=True).start()
         log.info("Listening on http://%s:%d", host, server.server_port)
         try:
             yield
@@ -46,16 +52,54 @@ def serve(daemon: "Daemon", host: str, port: int) -> Iterator[None]:
 
 
 class _Server(ThreadingHTTPServer):
+    request_queue_size = 128
+
     def __init__(self, daemon: "Daemon", host: str, port: int) -> None:
         self.address_family = socket.AF_INET6 if ":" in host else socket.AF_INET
         self.screener = daemon
         self.rendering = threading.Lock()
+        self._host, self._clock = host, daemon.database.clock
+        self._deadlines: dict[socket.socket, float] = {}
         super().__init__((host, port), _Handler)
+
+    def answers_to(self, host: str) -> bool:
+        """A web page can point its own name at loopback, and would then be able to read ours."""
+        if not _is_loopback(str(self.server_address[0])):
+            return True
+        with suppress(ValueError):
+            name = (urlsplit(f"//{host}").hostname or "").removesuffix(".")
+            return name in ("localhost", self._host) or _is_loopback(name)
+        return False
+
+    def verify_request(self, request: Any, _: Any) -> bool:
+        """The oldest make way, so that slow clients cannot shut out a health check."""
+        self._deadlines[request] = self._clock.monotonic() + _DEADLINE_SECONDS
+        held = list(self._deadlines)
+        _cut(held[:-MOST_CONNECTIONS])
+        return len(held) <= 2 * MOST_CONNECTIONS  # One that waits for the store outlives its cut.
+
+    def service_actions(self) -> None:
+        now = self._clock.monotonic()
+        _cut([each for each, deadline in self._deadlines.copy().items() if deadline <= now])
+
+    def close_request(self, request: Any) -> None:
+        self._deadlines.pop(request, None)
+        super().close_request(request)
 
     def handle_error(self, *_: Any) -> None:
         # A client that hangs up is no news.
         if not isinstance(sys.exception(), OSError):
             log.exception("An HTTP request failed.")
+
+
+def _cut(connections: list[socket.socket]) -> None:
+    for connection in connections:
+        with suppress(OSError):
+            connection.shutdown(socket.SHUT_RDWR)
+
+
+def _is_loopback(address: str) -> bool:
+    return ipaddress.ip_address(address).is_loopback
 
 
 class _Handler(BaseHTTPRequestHandler):
@@ -64,14 +108,17 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_GET(self) -> None:
         daemon = self.server.screener
+        if not self.server.answers_to(self.headers.get("Host", "localhost")):
+            self._say(HTTPStatus.FORBIDDEN, "This port is on loopback. Send `Host: localhost`.")
+            return
         try:
             match self.path.partition("?")[0]:
                 case "/healthz":
-                    faults = daemon.faults()
-                    status = HTTPStatus.SERVICE_UNAVAILABLE if faults else HTTPStatus.OK
-                    self._say(status, "\n".join(faults) or "ok")
+                    self._say_health(ScreenerError)
+                case "/livez":
+                    self._say_health(HungError)
                 case "/metrics":
-                    body = prometheus.render(read_status(daemon.database), daemon.runner.screened)
+                    body = prometheus.render(read_status(daemon.database), daemon.screened)
                     self._reply(HTTPStatus.OK, body, CONTENT_TYPE_LATEST)
                 case "/":
                     from screener.reports.page import render_store  # Costs memory until wanted.
@@ -110,6 +157,12 @@ class _Handler(BaseHTTPRequestHandler):
         if is_model and self.server.screener.poll_early(name):
             return HTTPStatus.ACCEPTED, "Polling."
         return HTTPStatus.OK, "That repo is not watched."
+
+    def _say_health(self, counted: type[ScreenerError]) -> None:
+        errors = (fault.error for fault in self.server.screener.watchdog.faults())
+        reasons = sorted({str(error) for error in errors if isinstance(error, counted)})
+        status = HTTPStatus.SERVICE_UNAVAILABLE if reasons else HTTPStatus.OK
+        self._say(status, "\n".join(reasons) or "ok")
 
     def _say(self, status: HTTPStatus, text: str) -> None:
         self._reply(status, f"{text}\n".encode(), "text/plain; charset=utf-8")

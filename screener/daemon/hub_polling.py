@@ -5,7 +5,6 @@ from collections import defaultdict
 from dataclasses import replace
 from datetime import datetime
 
-from screener.core.clock import utc_now
 from screener.core.errors import GoneError, NotFoundError, SourceUnavailableError, UnreadableError
 from screener.daemon.polling import Poller
 from screener.db import queue, watched
@@ -90,7 +89,7 @@ class HubPoller(Poller):
         if not self._stop.is_set():
             with self._database.transaction() as connection:
                 watched.save_listing(connection, self.watch.key, default)
-        self.busy_since = utc_now()
+        self._on_progress()
 
     def _visit_refs(self, head: orgs.RepoHead, known: Refs) -> None:
         refs = orgs.list_refs(head.id, self.watch.entry.branches)
@@ -112,7 +111,7 @@ class HubPoller(Poller):
             has_news = self._store(connection, scan, known)
             if ref:
                 watched.save_listing(connection, source, replace(listing, skipped=scan.skipped))
-        self.busy_since = utc_now()
+        self._on_progress()
         if has_news:
             self._on_news()
         return scan

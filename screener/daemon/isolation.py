@@ -8,6 +8,8 @@ import os
 import threading
 from contextlib import suppress
 
+import psutil
+
 from screener.core.errors import ScreenerError
 from screener.core.location import Location
 from screener.core.resources import Resources
@@ -42,6 +44,14 @@ class IsolatedMeasurer:
         except (WorkerDiedError, OSError):
             return 0
         return 1
+
+    def cpu_seconds(self) -> float:
+        """Of the child and its probe. They stand still if it hangs."""
+        with suppress(psutil.Error):
+            if self._child:
+                child = psutil.Process(self._child.process.pid)
+                return sum(sum(each.cpu_times()[:2]) for each in (child, *child.children(True)))
+        return 0.0
 
     def measure(
         self, location: Location, recipe: Recipe, base: Location | None = None

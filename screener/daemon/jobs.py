@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import TypeVar
 
 from screener.alerts.incidents import end_first_scan
-from screener.core.clock import utc_now
 from screener.core.errors import (
     ChangedError,
     GoneError,
@@ -21,8 +20,9 @@ from screener.core.errors import (
     UnreadableError,
 )
 from screener.core.location import Location
+from screener.core.retries import Retries
 from screener.daemon import verdicts
-from screener.daemon.bases import Bases, NoBase, backoff
+from screener.daemon.bases import Bases, NoBase
 from screener.daemon.settling import QUIET, last_write
 from screener.daemon.watches import Watch
 from screener.db import outbox, queue
@@ -72,10 +72,11 @@ class JobRunner:
         *,
         eager: bool = False,
         on_mail: Callable[[], None] = lambda: None,
+        retries: Retries = Retries(),
     ) -> None:
         self.screened: Counter[str] = Counter()
         """By verdict, since the start."""
-        self._database = database
+        self._database, self._now, self._retries = database, database.clock.now, retries
         self._measurer = measurer
         self._stop = stop
         self._eager = eager
@@ -90,15 +91,15 @@ class JobRunner:
         except _NotYetError as wait:
             job.due_at, job.reason = wait.until, wait.reason
         except ChangedError:
-            job.changed_at, job.complete = utc_now(), False
+            job.changed_at, job.complete = self._now(), False
             job.due_at, job.reason = job.changed_at + QUIET, "It is being written."
         except GoneError as error:
             outcome = self._gone(job, watch, error)
         except (SourceUnavailableError, StoreError) as error:
             outage = error if isinstance(error, SourceUnavailableError) else None
-            asked = timedelta(seconds=(outage and outage.retry_after) or 0)
             job.delays += 1
-            job.due_at, job.reason = utc_now() + max(backoff(job.delays), asked), str(error)
+            pause = self._retries.pause(job.delays + 1, outage.retry_after if outage else None)
+            job.due_at, job.reason = self._now() + timedelta(seconds=pause), str(error)
             log.warning("%s will be tried again: %s", job.location.name, error)
         except ScreenerError as error:
             outcome = self._failed(job, watch, str(error))
@@ -126,26 +127,32 @@ class JobRunner:
         outcome = _Outcome(measurement, self._base_of(job, watch, measurement))
         if measurement.worth_retrying:
             probe = measurement.readings.values.get("probe_failed")
-            _count_failure(job, measurement.unreadable or (probe.evidence if probe else ""))
+            _count_failure(
+                job, measurement.unreadable or (probe.evidence if probe else ""), self._now()
+            )
         elif job.awaited_base is None:
             job.state = State.DONE
         return outcome
 
+    def _not_before(self, moment: datetime, reason: str | None) -> None:
+        if self._now() < moment:
+            raise _NotYetError(moment, reason)
+
     def _wait_for_writer(self, job: Job) -> None:
         with suppress(UnreadableError):  # The measurement will say why.
             if (current := current_fingerprint(job.location)) != job.fingerprint:
-                job.fingerprint, job.changed_at, job.complete = current, utc_now(), False
+                job.fingerprint, job.changed_at, job.complete = current, self._now(), False
         if not (job.complete or self._eager):
-            _not_before(last_write(job) + QUIET, None)
+            self._not_before(last_write(job, self._now()) + QUIET, None)
 
     def _wait_until_at_rest(self, job: Job, watch: Watch) -> None:
         settle = watch.settle_time(job.size_bytes)
         reason = "It looks half-written, and will be judged once it is at rest."
         if job.location.source == "dir":
-            _not_before(last_write(job) + settle, reason)
+            self._not_before(last_write(job, self._now()) + settle, reason)
         elif not (job.complete or self._eager):
             # An upload may take several commits, and only a poll shows the next.
-            _not_before(job.changed_at + settle + watch.entry.interval, reason)
+            self._not_before(job.changed_at + settle + watch.entry.interval, reason)
 
     def _measure(self, job: Job, watch: Watch, base: Location | None) -> Measurement:
         location = job.location
@@ -156,7 +163,7 @@ class JobRunner:
             return stored if is_pinned_and_known else with_current_provenance(stored)
         measurement = self._measurer.measure(location, watch.recipe, base)
         if self._stop.is_set() and measurement.worth_retrying:
-            raise _NotYetError(utc_now(), None)  # The signal that stops us also ended the probe.
+            raise _NotYetError(self._now(), None)  # The signal that stops us also ended the probe.
         if location.source == "dir" and measurement.fingerprint not in ("", job.fingerprint):
             raise ChangedError(f"{location.name} changed while it was being read.")
         return replace(measurement, fingerprint=measurement.fingerprint or job.fingerprint)
@@ -194,7 +201,7 @@ class JobRunner:
         """Nothing was measured. Once may be chance, so only a second time is reported."""
         if self._stop.is_set():
             return None
-        _count_failure(job, reason)
+        _count_failure(job, reason, self._now())
         return _stand_in(job, watch, reason) if job.attempts > 1 else None
 
     def _finish(self, job: Job, watch: Watch, outcome: _Outcome | None) -> None:
@@ -211,7 +218,7 @@ class JobRunner:
             result, revised = self._commit(store) or (None, [])
         except Exception as error:  # Or the job would stay claimed until the next start.
             log.exception("Judging %s failed.", job.location.name)
-            _count_failure(job, _unexpected(error))
+            _count_failure(job, _unexpected(error), self._now())
             self._commit(lambda connection: queue.release(connection, job))
             return
         if result:
@@ -231,7 +238,7 @@ class JobRunner:
                 if str(error) != complaint:
                     log.error("%s", error)
                 complaint = str(error)
-                if self._stop.wait(_SECONDS_BETWEEN_COMMITS):
+                if self._database.clock.wait(self._stop, _SECONDS_BETWEEN_COMMITS):
                     return None
             else:
                 if has_mail:
@@ -246,18 +253,13 @@ def _record(connection: Connection, job: Job, watch: Watch, outcome: _Outcome) -
     )
 
 
-def _not_before(moment: datetime, reason: str | None) -> None:
-    if utc_now() < moment:
-        raise _NotYetError(moment, reason)
-
-
-def _count_failure(job: Job, reason: str) -> None:
+def _count_failure(job: Job, reason: str, now: datetime) -> None:
     job.attempts, job.reason, job.awaited_base = job.attempts + 1, reason, None
     if job.attempts > len(RETRIES):
         job.state = State.SET_ASIDE
         log.warning("Setting %s aside: %s", job.location.name, reason)
     else:
-        job.state, job.due_at = State.WAITING, utc_now() + RETRIES[job.attempts - 1]
+        job.state, job.due_at = State.WAITING, now + RETRIES[job.attempts - 1]
 
 
 def _stand_in(job: Job, watch: Watch, reason: str) -> _Outcome | None:

@@ -13,11 +13,9 @@ _FIELDS = ("source", "checkpoint", "verdict")
 def configure(log_format: str) -> None:
     handler = logging.StreamHandler()
     handler.setFormatter(_Lines(as_json=log_format == "json"))
-    # APScheduler warns at each tick that finds a long poll still running, which is no fault.
-    for name, level in (("screener", logging.INFO), ("apscheduler", logging.ERROR)):
-        logger = logging.getLogger(name)
-        logger.handlers = [handler]
-        logger.setLevel(level)
+    logger = logging.getLogger("screener")
+    logger.handlers = [handler]
+    logger.setLevel(logging.INFO)
 
 
 class _Lines(logging.Formatter):

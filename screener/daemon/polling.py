@@ -9,12 +9,12 @@ from datetime import datetime
 from pathlib import PurePosixPath
 
 from screener.alerts.incidents import end_first_scan
-from screener.core.clock import utc_now
 from screener.core.errors import ScreenerError, StoreError
 from screener.core.text import is_utf8, printable
 from screener.daemon.watches import Watch
 from screener.db import incidents, queue, watched
 from screener.db.database import Connection, Database
+from screener.db.rewind import rewind
 from screener.db.watched import Listing
 from screener.sources.discovery import Scan, Sighting
 from screener.sources.local.directories import DirectoryScanner, local_folder, locate
@@ -24,26 +24,28 @@ log = logging.getLogger(__name__)
 
 
 class Poller(ABC):
-    """``on_news`` is called whenever there is something new in the queue."""
+    """``on_news`` is called for anything new in the queue, and ``on_progress`` in a long poll."""
 
     def __init__(
-        self, watch: Watch, database: Database, stop: threading.Event, on_news: Callable[[], None]
+        self,
+        watch: Watch,
+        database: Database,
+        stop: threading.Event,
+        on_news: Callable[[], None],
+        on_progress: Callable[[], None],
     ) -> None:
         self.watch = watch
         self.error: ScreenerError | None = None
         """Why the last poll failed."""
-        self.busy_since: datetime | None = None
-        """While a poll runs: when it last made progress."""
         self._database = database
         self._stop = stop
-        self._on_news = on_news
+        self._on_news, self._on_progress = on_news, on_progress
         self.has_polled = False
         self.queued_digest = False
         """Whether the last poll that succeeded left a message to send."""
 
     def poll(self) -> None:
         """Raises StoreError only. A source that cannot be read is recorded as failing."""
-        self.busy_since = utc_now()
         try:
             self._look()
         except StoreError:
@@ -56,14 +58,13 @@ class Poller(ABC):
         else:
             if not self._stop.is_set():
                 self._succeed()
-        finally:
-            self.busy_since = None
 
     @abstractmethod
     def _look(self) -> None: ...
 
     def _succeed(self) -> None:
         with self._database.transaction() as connection:
+            self._follow_clock(connection)
             watched.mark_scanned(connection, self.watch.key)
             # Any poll can end the first scan, by finding its last checkpoint replaced or deleted.
             held = incidents.awaiting_digest(connection, self.watch.route.source)
@@ -79,7 +80,14 @@ class Poller(ABC):
             log.warning("%s", error, extra={"source": self.watch.entry.name})
         self.error = error
         with self._database.transaction() as connection:
+            self._follow_clock(connection)
             watched.mark_failing(connection, self.watch.key, str(error))
+
+    def _follow_clock(self, connection: Connection) -> None:
+        """Before the time of the last poll, which would show a step back, is overwritten."""
+        if rewind(connection):
+            log.warning("The clock has been set back. What waits keeps its turn.")
+            self._on_news()
 
     def _store(self, connection: Connection, scan: Scan, known: queue.Held) -> bool:
         """Bring the queue in line with a scan of the ``known`` places. Returns if any is new."""
@@ -103,7 +111,7 @@ class FolderPoller(Poller):
         self._scanner = self._scanner or DirectoryScanner(
             str(entry.dir), entry.include, entry.exclude
         )
-        scan = _to_screen(self._scanner.scan(), entry.max_size)
+        scan = _to_screen(self._scanner.scan(), entry.max_size, self._database.clock.now())
         listing = Listing(skipped=scan.skipped)
         with self._database.transaction() as connection:
             has_news = self._store(connection, scan, queue.held(connection, source))
@@ -121,9 +129,9 @@ def _is_news(sighting: Sighting, fingerprint: str, was_complete: bool) -> bool:
     return sighting.fingerprint != fingerprint or (sighting.complete and not was_complete)
 
 
-def _to_screen(scan: Scan, cap: int | None) -> Scan:
+def _to_screen(scan: Scan, cap: int | None, now: datetime) -> Scan:
     """The scan without what cannot be queued, and with the checkpoints that could not be listed."""
-    unlisted = {sighting.location.name: sighting for sighting in _unlisted_checkpoints(scan)}
+    unlisted = {sighting.location.name: sighting for sighting in _unlisted_checkpoints(scan, now)}
     skipped = {printable(name): why for name, why in scan.skipped.items() if name not in unlisted}
     kept = []
     for sighting in (*scan.sightings, *unlisted.values()):
@@ -137,11 +145,11 @@ def _to_screen(scan: Scan, cap: int | None) -> Scan:
     return Scan(kept, skipped)
 
 
-def _unlisted_checkpoints(scan: Scan) -> Iterator[Sighting]:
+def _unlisted_checkpoints(scan: Scan, now: datetime) -> Iterator[Sighting]:
     """A step's folder that we may not enter is screened anyway, so that its result says so."""
     for name in scan.skipped:
         with suppress(ScreenerError):
             _, _, step = place(PurePosixPath(local_folder(name).path), None)
             if step is not None:
                 location = locate(local_folder(name), None)
-                yield Sighting(location, "unlisted", utc_now(), complete=True, size_bytes=0)
+                yield Sighting(location, "unlisted", now, complete=True, size_bytes=0)

@@ -6,7 +6,6 @@ from prometheus_client import CollectorRegistry, ProcessCollector, generate_late
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from screener.core.clock import utc_now
 from screener.core.verdicts import Severity, Verdict
 from screener.daemon.status import Status
 from screener.db.queue import State
@@ -43,7 +42,7 @@ class _Snapshot(Collector):
         up = _gauge("source_up", "Whether the last poll succeeded.", "source")
         scanned = _gauge("last_scan_timestamp_seconds", "When a poll last succeeded.", "source")
         lag = _gauge("lag_seconds", "How long the oldest new checkpoint has waited.", "source")
-        now = utc_now()
+        now = self._status.read_at
         for source in self._status.sources:
             for state in State:
                 queue.add_metric([source.name, state], getattr(source, state))

@@ -37,7 +37,7 @@ def run_until_signalled(
         exit_code = 128 + received if finite else 0
         for number in previous:
             signal.signal(number, signal.SIG_IGN)
-        # Left armed, since the interpreter's exit also waits for a poll that hangs.
+        # Left armed, since the interpreter's exit also waits for a request in flight.
         deadline.start()
         log.info("Stopping.")
         stop()

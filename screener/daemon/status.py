@@ -1,6 +1,7 @@
 """How the daemon is doing, read from the store, so that it works from any process."""
 
 from dataclasses import dataclass
+from datetime import datetime
 
 from screener.daemon.lock import daemon_is_running
 from screener.db import incidents, outbox, watched
@@ -12,6 +13,7 @@ from screener.db.watched import Remark, SourceStatus
 
 @dataclass(frozen=True)
 class Status:
+    read_at: datetime
     running: bool | None
     sources: list[SourceStatus]
     remarks: list[Remark]
@@ -22,6 +24,7 @@ class Status:
 def read_status(database: Database) -> Status:
     with database.reading() as connection:
         return Status(
+            connection.now,
             daemon_is_running(database.path) if database.path else None,
             watched.statuses(connection),
             watched.remarks(connection),

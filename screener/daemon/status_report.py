@@ -3,7 +3,6 @@
 from datetime import datetime
 from typing import Any
 
-from screener.core.clock import utc_now
 from screener.core.userfiles.quantities import spell_duration
 from screener.daemon.status import Status
 from screener.db.incidents import Incident
@@ -37,7 +36,7 @@ def print_status(status: Status, output: Format) -> None:
         return
     if output is not Format.CSV:
         for row, source in zip(rows, status.sources, strict=True):
-            row["last_scan"] = _ago(source.scanned_at)
+            row["last_scan"] = _ago(source.scanned_at, status.read_at)
     counts = [Column(key, key.replace("_", " "), ",") for key in _COUNTS]
     print_note(_DAEMON[status.running], output, style="ok" if status.running else "warning")
     if rows or output is Format.CSV:
@@ -77,8 +76,8 @@ def _incident_row(incident: Incident) -> dict[str, Any]:
     }
 
 
-def _ago(moment: datetime | None) -> str:
-    return f"{spell_duration(utc_now() - moment)} ago" if moment else "never"
+def _ago(moment: datetime | None, now: datetime) -> str:
+    return f"{spell_duration(max(now, moment) - moment)} ago" if moment else "never"
 
 
 def _print_list(title: str, lines: list[str], output: Format) -> None:

@@ -5,23 +5,19 @@ from datetime import datetime, timedelta
 
 from screener.alerts.incidents import set_condition
 from screener.alerts.routing import Route
-from screener.core.clock import utc_now
 from screener.core.userfiles.quantities import spell_duration
 from screener.daemon import verdicts
-from screener.daemon.polling import Poller
 from screener.daemon.watches import Watch
 from screener.db import incidents, queue, retention, run_progress, watched
 from screener.db.database import Connection, Database
 from screener.db.run_progress import RunProgress
 from screener.db.watched import SourceStatus
 
-# A Hub call times out long before this, so only a dead network disk makes a poll so slow.
-HUNG_AFTER = timedelta(minutes=10)
 _GONE_KEPT = timedelta(days=7)
 _KINDS = ("unreadable", "no_base", "behind", "stalled")
 
 
-def review(database: Database, pollers: Sequence[Poller]) -> bool:
+def review(database: Database, watches: Sequence[Watch]) -> bool:
     """Open and resolve operational incidents, and judge runs again. Returns if it did either."""
     problems: dict[str, tuple[str, Route]] = {}
     owed: list[tuple[Watch, str]] = []
@@ -32,16 +28,16 @@ def review(database: Database, pollers: Sequence[Poller]) -> bool:
             if incident.kind == "operational" and incident.key.startswith(_KINDS)
         }
         statuses = {status.source: status for status in watched.statuses(connection)}
-        for poller in pollers:
-            watch = poller.watch
+        for watch in watches:
             runs = run_progress.load(connection, watch.key)
             owed += [(watch, r.run_key) for r in runs if verdicts.needs_second_look(watch, r)]
+            was_behind = f"behind:{watch.key}" in ongoing
             found = [
-                *_source_problems(poller, statuses[watch.key], f"behind:{watch.key}" in ongoing),
+                *_source_problems(watch, statuses[watch.key], connection.now, was_behind),
                 *_stalls(connection, watch, runs),
             ]
             problems |= {key: (problem, watch.route) for key, problem in found}
-    routes = {poller.watch.route.source: poller.watch.route for poller in pollers}
+    routes = {watch.route.source: watch.route for watch in watches}
     for key in problems.keys() ^ ongoing.keys():
         source = ongoing.get(key, "")
         problem, route = problems.get(key) or (None, routes.get(source, Route(source)))
@@ -55,34 +51,28 @@ def review(database: Database, pollers: Sequence[Poller]) -> bool:
     return bool(owed) or problems.keys() != ongoing.keys()
 
 
-def is_hung(poller: Poller) -> bool:
-    return _lasted(poller.busy_since, HUNG_AFTER)
-
-
 def prune(database: Database, keep: timedelta | None) -> None:
     with database.transaction() as connection:
-        queue.prune(connection, utc_now() - min(keep or _GONE_KEPT, _GONE_KEPT))
+        queue.prune(connection, connection.now - min(keep or _GONE_KEPT, _GONE_KEPT))
         if keep:
-            retention.prune(connection, utc_now() - keep)
-            incidents.prune(connection, utc_now() - keep)
+            retention.prune(connection, connection.now - keep)
+            incidents.prune(connection, connection.now - keep)
 
 
 def _source_problems(
-    poller: Poller, status: SourceStatus, was_behind: bool
+    watch: Watch, status: SourceStatus, now: datetime, was_behind: bool
 ) -> Iterator[tuple[str, str]]:
-    entry, key = poller.watch.entry, poller.watch.key
-    if _lasted(status.failing_since, entry.unreadable_after):
+    entry, key = watch.entry, watch.key
+    if _lasted(status.failing_since, now, entry.unreadable_after):
         lasted = spell_duration(entry.unreadable_after)
         yield (
             f"unreadable:{key}",
             f"{entry.name} has been unreadable for {lasted}. {status.problem}",
         )
-    elif is_hung(poller):
-        yield f"unreadable:{key}", f"Listing {entry.name} hangs. Check that its disk is reachable."
-    if _lasted(status.no_base_since, entry.unreadable_after):
+    if _lasted(status.no_base_since, now, entry.unreadable_after):
         yield f"no_base:{key}", f"{entry.name} is being judged without its base. {status.no_base}"
     # Catching up counts only at half the limit, or a daemon that hovers there would flap.
-    if _lasted(status.waiting_since, entry.behind_after / (2 if was_behind else 1)):
+    if _lasted(status.waiting_since, now, entry.behind_after / (2 if was_behind else 1)):
         yield (
             f"behind:{key}",
             f"Screening is more than {spell_duration(entry.behind_after)} behind on {entry.name}, "
@@ -98,7 +88,7 @@ def _stalls(
     if limit is None:
         return
     for run in runs:
-        if not (run.saved_at and run.found_at and _lasted(run.saved_at, limit)):
+        if not (run.saved_at and run.found_at and _lasted(run.saved_at, connection.now, limit)):
             continue
         was_alive_when_found = run.found_at - run.saved_at < limit
         if was_alive_when_found and (name := run_progress.unfinished_name(connection, run.run_key)):
@@ -109,5 +99,5 @@ def _stalls(
             )
 
 
-def _lasted(since: datetime | None, limit: timedelta) -> bool:
-    return since is not None and utc_now() - since >= limit
+def _lasted(since: datetime | None, now: datetime, limit: timedelta) -> bool:
+    return since is not None and now - since >= limit

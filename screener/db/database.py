@@ -8,7 +8,7 @@ Never keep a connection across a network call or a measurement.
 import logging
 import tempfile
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from datetime import datetime
 from pathlib import Path
@@ -45,6 +45,8 @@ class Database:
         self.path = path and path.resolve()
         self.patience = patience
         """Seconds to wait for another program to let go of the file."""
+        self.on_failure: Callable[[StoreError], None] = lambda error: None
+        """Called on the thread that meets it, which may then keep trying in silence."""
         self._threads = threading.RLock()
         self._engine = Engine()
         self._migrated = False
@@ -87,7 +89,7 @@ class Database:
 
     @contextmanager
     def _session(self, *, writing: bool) -> Iterator[Session]:
-        with self.held(writing=writing), ExitStack() as stack:
+        with self._reporting(), self.held(writing=writing), ExitStack() as stack:
             if (path := self.path) is None:
                 if not self._migrated:
                     migrations.apply(self._engine.session)
@@ -130,6 +132,14 @@ class Database:
                     notices.leave(Connection(session, now), path, message)
             files.replace(path, draft, kept)
         log.log(logging.WARNING if is_torn else logging.INFO, "%s", message)
+
+    @contextmanager
+    def _reporting(self) -> Iterator[None]:
+        try:
+            yield
+        except StoreError as error:
+            self.on_failure(error)
+            raise
 
     @contextmanager
     def _file_lock(self, path: Path, read_only: bool) -> Iterator[None]:

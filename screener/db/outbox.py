@@ -74,7 +74,7 @@ class Delivery:
     channel: str | None = None
     """The watch entry's own."""
     parent: Receipt = Receipt()
-    """Of the message that opened its incident."""
+    """Of the first message there about its incident."""
     failures: int = 0
 
 
@@ -115,7 +115,7 @@ def has_new(connection: Connection) -> bool:
 
 
 def dispatch(connection: Connection, destinations: Iterable[str]) -> None:
-    """Address the new events. A destination that is added later gets no old ones."""
+    """Address the new events."""
     connection.execute(
         "INSERT INTO deliveries (event_id, destination) "
         "SELECT id, unnest(?) FROM events WHERE NOT dispatched",
@@ -124,22 +124,49 @@ def dispatch(connection: Connection, destinations: Iterable[str]) -> None:
     connection.execute("UPDATE events SET dispatched = true WHERE NOT dispatched")
 
 
-def next_in_line(connection: Connection) -> list[Delivery]:
-    """The earliest unsent event of each thread at each destination, oldest first."""
+def missed(
+    connection: Connection, threads: Iterable[str], destinations: Iterable[str]
+) -> list[tuple[str, str]]:
+    """Each thread and destination where the latest news went out while it was not set up."""
+    return connection.execute(
+        """
+        SELECT thread, wanted FROM events LEFT JOIN deliveries ON id = event_id,
+             (SELECT unnest($destinations::VARCHAR[]) AS wanted)
+        WHERE dispatched AND thread IN (SELECT unnest($threads::VARCHAR[])) GROUP BY ALL
+        HAVING max(position) > coalesce(max(position) FILTER (destination = wanted), 0)
+        ORDER BY max(position), wanted
+        """,
+        {"threads": list(threads), "destinations": list(destinations)},
+    ).fetchall()
+
+
+def make_up(connection: Connection, event: Event, thread: str, destination: str) -> None:
+    """Queue an event for one destination, in the place of those that it missed."""
+    connection.execute(
+        "INSERT INTO events (position, id, thread, source, content, dispatched) "
+        "SELECT max(position), $1, $2, $3, $4, true FROM events WHERE thread = $2 AND dispatched",
+        [event.id, thread, event.source, _EVENT.dump_json(event).decode()],
+    )
+    connection.execute(
+        "INSERT INTO deliveries (event_id, destination) VALUES (?, ?)", [event.id, destination]
+    )
+
+
+def next_in_line(connection: Connection, destination: str) -> list[Delivery]:
+    """The earliest unsent event of each thread, oldest first."""
     rows = connection.execute(
         """
-        SELECT id, own.destination, routes.channel, parent.channel, parent.ts, own.failures
-        FROM deliveries AS own
-        JOIN events ON id = own.event_id
-        LEFT JOIN routes USING (source)
-        LEFT JOIN deliveries AS parent
-               ON parent.event_id = thread AND parent.destination = own.destination
-        WHERE own.done_at IS NULL
-        QUALIFY position = min(position) OVER (PARTITION BY thread, own.destination)
-        ORDER BY position, own.destination
-        """
+        SELECT arg_min(id, position) FILTER (done_at IS NULL),
+               arg_min_null(routes.channel, position) FILTER (done_at IS NULL),
+               arg_min(deliveries.channel, position), arg_min(ts, position),
+               arg_min(failures, position) FILTER (done_at IS NULL)
+        FROM deliveries JOIN events ON id = event_id LEFT JOIN routes USING (source)
+        WHERE destination = ? GROUP BY thread HAVING bool_or(done_at IS NULL)
+        ORDER BY min(position) FILTER (done_at IS NULL)
+        """,
+        [destination],
     ).fetchall()
-    return [Delivery(row[0], row[1], row[2], Receipt(row[3], row[4]), row[5]) for row in rows]
+    return [Delivery(row[0], destination, row[1], Receipt(row[2], row[3]), row[4]) for row in rows]
 
 
 def mark_sent(connection: Connection, delivery: Delivery, receipt: Receipt) -> None:

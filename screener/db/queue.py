@@ -166,16 +166,16 @@ def recover(connection: Connection) -> None:
     )
 
 
-def next_due(
+def until_due(
     connection: Connection, sources: Sequence[str], passed_over: Collection[str], *, retries: bool
-) -> datetime | None:
-    """When there will next be work. Without ``retries``, one that has a result is not awaited."""
+) -> float | None:
+    """Seconds until there is work. Without ``retries``, one that has a result is not awaited."""
     [(moment,)] = connection.execute(
         f"SELECT min(due_at) FROM queue WHERE {_CLAIMABLE} "
         "AND ($retries OR NOT recorded OR due_at <= $now)",
         _claim_values(sources, passed_over, connection.now) | {"retries": retries},
     ).fetchall()
-    return from_stored(moment) if moment else None
+    return (from_stored(moment) - connection.now).total_seconds() if moment else None
 
 
 def claim(

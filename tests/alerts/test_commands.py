@@ -40,6 +40,7 @@ def test_messages_for_a_removed_destination_wait_until_discarded(on_disk, cli, s
     use({"SLACK_WEBHOOK_URL": ""})
     assert deliver(on_disk.database) == 1
     assert "--discard slack" in cli("alerts").out
+    assert cli("alerts", "--discard", "slak").code == 2
     assert cli("alerts", "--discard", "slack").code == 0
     assert deliver(on_disk.database) == 0
     assert cli("alerts", "--format", "json").json[0]["delivery"] == "discarded"

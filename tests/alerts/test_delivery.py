@@ -2,31 +2,39 @@ import logging
 import re
 import subprocess
 import sys
-import threading
-import time
 from dataclasses import replace
+from datetime import timedelta
 
 import pytest
 from filelock import FileLock
 from hypothesis import given
 from hypothesis import strategies as st
 
-from screener.alerts import delivery
-from screener.alerts.delivery import Courier
+from screener.alerts.delivery import Courier, address
 from screener.alerts.incidents import set_route
-from screener.alerts.receivers import slack as slack_module
-from screener.alerts.receivers import slack_layout
-from screener.alerts.routing import Destinations, Route
+from screener.alerts.receivers import slack_layout, table
+from screener.alerts.receivers.receiver import Receiver, Setup
+from screener.alerts.receivers.table import Receivers
+from screener.alerts.routing import Route
 from screener.alerts.wording import compose
 from screener.core.errors import StoreError, UsageError
+from screener.core.retries import Retries
 from screener.core.verdicts import Severity
-from screener.db import outbox
+from screener.db import outbox, silences
 from screener.db.incidents import Report
-from screener.db.outbox import Event, Snapshot
-from tests.support.slack import JSON_HOOK, SLACK_HOOK, TOKEN, Fault, payload_error, text_objects
+from screener.db.outbox import Event, Receipt, Snapshot
+from tests.support.slack import (
+    JSON_HOOK,
+    SLACK_HOOK,
+    TOKEN,
+    WORKFLOW_REPLIES,
+    FakeSlack,
+    Fault,
+    payload_error,
+    text_objects,
+)
 from tests.support.verdicts import COLLAPSED, LOSS_ROSE, NONFINITE
 
-RUNNING = threading.Event()
 HOSTILE = "<!channel> <@U123> <https://evil.test|click> @here *a* &lt; \x1b[2J\nforged"
 
 
@@ -39,6 +47,12 @@ def either_slack(request, slack, use):
 def backlog(verdicts):
     with verdicts.database.reading() as connection:
         return outbox.backlog(connection)
+
+
+def courier_for(database):
+    receivers = Receivers(Setup())
+    address(database, receivers)
+    return Courier(database, receivers.active[0], Retries())
 
 
 def whole_incident(verdicts, **given):
@@ -76,16 +90,18 @@ def test_without_slack_alerts_go_to_the_console(verdicts, deliver, capsys):
     assert "\nforged" not in printed
 
 
-def test_the_chart_goes_in_the_thread_and_matplotlib_stays_out(on_disk, slack, use):
-    use(slack.bot_environment)
+def test_the_chart_goes_in_the_thread_and_matplotlib_stays_out(on_disk, slack, use, request):
+    use(slack.bot_environment | {"PYTHONPATH": str(request.config.rootpath)})
     on_disk.screen(100)
     on_disk.screen(150, reference="other text")
     on_disk.screen(200, COLLAPSED)
     script = """if True:
         import pathlib, sys, threading
-        from screener.alerts.delivery import Courier, Database, Destinations
-        database = Database(pathlib.Path("screener.duckdb"))
-        Courier(database, Destinations.from_environment()).deliver_due(threading.Event())
+        from screener.alerts.delivery import Database, deliver_once
+        from screener.alerts.receivers.table import Receivers, Setup
+        from tests.support.clock import MovableClock
+        database = Database(pathlib.Path("screener.duckdb"), clock=MovableClock(skips=True))
+        deliver_once(database, Receivers(Setup()), threading.Event())
         assert "matplotlib" not in sys.modules
     """
     subprocess.run([sys.executable, "-c", script], check=True)
@@ -97,7 +113,7 @@ def test_the_chart_goes_in_the_thread_and_matplotlib_stays_out(on_disk, slack, u
 
 def test_a_refused_chart_costs_no_alert(verdicts, slack, use, deliver, monkeypatch, caplog):
     use(slack.bot_environment)
-    monkeypatch.setattr(delivery.chart, "render", lambda trends: b"picture")
+    monkeypatch.setattr("screener.alerts.chart.render", lambda trends: b"picture")
     slack.upload_error = "missing_scope"
     for step, findings in [(100, []), (200, [COLLAPSED]), (300, [])]:
         verdicts.screen(step, *findings)
@@ -139,16 +155,18 @@ def test_a_dropped_connection_is_retried_by_the_outbox_alone(verdicts, either_sl
     assert deliver() == 0
 
 
-def test_a_silent_server_times_out(verdicts, either_slack, deliver, monkeypatch):
-    monkeypatch.setattr(slack_module, "TIMEOUT_SECONDS", 0.05)
+@pytest.mark.parametrize("fault", ["hang", "drip"])
+@pytest.mark.parametrize("way", ["webhook", "bot", "json"])
+def test_a_request_has_a_deadline_for_the_whole_of_it(verdicts, slack, use, deliver, way, fault):
+    use(getattr(slack, f"{way}_environment"))
     verdicts.screen(100, NONFINITE)
-    either_slack.fail_next("hang")
-    assert deliver() == 1
-    assert "Cannot reach Slack" in backlog(verdicts)[0].error
+    slack.fail_next(fault)
+    assert deliver(deadline=0.1) == 1
+    assert "no whole answer within 0.1 s" in backlog(verdicts)[0].error
 
 
 def test_the_proxy_variables_are_honoured(verdicts, slack, use, deliver):
-    use(slack.webhook_environment | {"HTTPS_PROXY": slack.url, "no_proxy": "", "NO_PROXY": ""})
+    use(slack.webhook_environment | {"http_proxy": slack.url, "no_proxy": "", "NO_PROXY": ""})
     verdicts.screen(100, NONFINITE)
     deliver()
     use({"no_proxy": "127.0.0.1"})
@@ -160,39 +178,114 @@ def test_the_proxy_variables_are_honoured(verdicts, slack, use, deliver):
 def test_a_courier_backs_off_but_a_new_one_tries_at_once(verdicts, either_slack, deliver):
     verdicts.screen(100, NONFINITE)
     either_slack.fail_next("ratelimited", 429, headers={"retry-after": "600"})
-    courier = Courier(verdicts.database, Destinations.from_environment())
-    assert [courier.deliver_due(RUNNING) for _ in range(3)] == [1, 1, 1]
+    courier = courier_for(verdicts.database)
+    assert [round(courier.step(), -2) for _ in range(3)] == [0, 600, 600]
     assert len(either_slack.requests) == 1
     assert deliver() == 0
 
 
-def test_backoff_doubles_up_to_a_minute():
-    lane, waits = delivery._Lane(), []
-    for _ in range(2000):
-        lane.failed(delivery.DeliveryError("down"))
-        waits.append(round(lane.ready_at - time.monotonic()))
-    assert (waits[:7], waits[-1]) == ([1, 2, 4, 8, 16, 32, 60], 60)
+def test_backoff_doubles_up_to_a_minute_and_lasting_refusal_is_noticed(verdicts, slack, use, clock):
+    use(slack.webhook_environment)
+    slack.outage = Fault("no_service", 404)
+    verdicts.screen(100, NONFINITE)
+    courier, waits = courier_for(verdicts.database), []
+    while not courier.stuck:
+        if wait := courier.step():
+            waits.append(wait)
+            clock.advance(seconds=wait)
+    assert waits == pytest.approx([1, 2, 4, 8, 16, 32, 60, 60, 60, 60], abs=0.9)
+    assert "no_service" in str(courier.stuck)
 
 
-def test_a_short_retry_after_is_waited_out(verdicts, slack, use, deliver, monkeypatch):
-    monkeypatch.setattr(delivery, "_FIRST_BACKOFF", 0)
+def test_a_short_retry_after_is_waited_out(verdicts, slack, use, deliver, clock):
     use(slack.webhook_environment)
     verdicts.screen(100, NONFINITE)
-    slack.fail_next("rate_limited", 429, headers={"Retry-After": "1"})
-    started = time.monotonic()
+    slack.fail_next("rate_limited", 429, headers={"Retry-After": "25"})
+    started = clock.monotonic()
     assert deliver() == 0
-    assert slack.messages[0].at - started >= 1
+    assert slack.messages[0].at - started >= 25
 
 
-def test_each_channel_gets_one_message_a_second(verdicts, slack, use, deliver, monkeypatch):
-    monkeypatch.setattr(delivery, "SLACK_INTERVAL", 1.0)
-    slack.interval = 1.0
+def test_each_channel_gets_one_message_a_second(verdicts, slack, use, deliver):
     use(slack.bot_environment)
     for run in "ab":
         verdicts.screen(100, NONFINITE, run=run)
     verdicts.screen(100, NONFINITE, run="c", route=Route("math runs", "#math"))
     assert (deliver(), slack.rate_limited) == (0, 0)
     assert [message.channel for message in slack.messages] == ["CALERTS", "CMATH", "CALERTS"]
+
+
+@pytest.mark.parametrize("path", WORKFLOW_REPLIES)
+def test_a_workflow_gets_flat_text_once(verdicts, slack, use, deliver, path):
+    use(slack.webhook_environment | {"SLACK_WEBHOOK_URL": slack.url + path})
+    verdicts.screen(100, NONFINITE)
+    assert deliver() == deliver() == 0
+    assert [message.title for message in slack.messages] == ["Critical: nonfinite in sft"]
+
+
+@pytest.mark.parametrize("body", ["<html>Sign in to this network</html>", '{"ok": false}'])
+def test_a_200_that_is_no_acceptance_is_not_a_delivery(verdicts, slack, use, deliver, body):
+    use(slack.webhook_environment)
+    verdicts.screen(100, NONFINITE)
+    slack.fail_next(body, 200)
+    assert deliver() == 1
+
+
+def test_a_receiver_that_is_set_up_later_hears_once_of_what_is_still_open(
+    verdicts, slack, use, deliver
+):
+    whole_incident(verdicts, run="over")
+    verdicts.screen(100, LOSS_ROSE)
+    verdicts.screen(200, NONFINITE)
+    deliver()
+    use(slack.bot_environment | slack.json_environment)
+    assert deliver() == deliver() == 0
+    verdicts.screen(300)
+    deliver()
+    alert, over = slack.messages
+    assert (alert.title, over.thread_ts) == ("Critical: nonfinite in sft", alert.ts)
+    assert [event["type"] for event in slack.events] == ["opened", "resolved"]
+
+
+def test_a_late_receiver_gets_a_digest_as_it_now_stands(verdicts, slack, use, deliver):
+    for run in "abc":
+        verdicts.screen(100, NONFINITE, run=run, first_scan=True)
+    verdicts.end_first_scan()
+    verdicts.screen(200, run="b")
+    deliver()
+    use(slack.json_environment)
+    deliver()
+    [digest] = slack.events
+    assert [incident["run"] for incident in digest["incidents"]] == ["a", "c"]
+
+
+def test_a_late_receiver_waits_for_a_silence_to_end(verdicts, slack, use, deliver, clock):
+    verdicts.screen(100, NONFINITE)
+    deliver()
+    with verdicts.database.transaction() as connection:
+        silences.add(connection, "sft", connection.now + timedelta(hours=1))
+    use(slack.webhook_environment)
+    assert (deliver(), len(slack.messages)) == (0, 0)
+    clock.advance(hours=1)
+    assert (deliver(), len(slack.messages)) == (0, 1)
+
+
+def test_a_new_receiver_is_a_class_and_a_row(verdicts, deliver, monkeypatch):
+    heard = []
+
+    class Pager(Receiver):
+        name, is_set_up = "pager", True
+
+        def __init__(self, setup):
+            pass
+
+        def send(self, event, delivery):
+            heard.append(event.type)
+            return Receipt()
+
+    monkeypatch.setattr(table, "RECEIVERS", (*table.RECEIVERS, Pager))
+    whole_incident(verdicts)
+    assert (deliver(), heard) == (0, ["opened", "escalated", "resolved"])
 
 
 def test_a_mistyped_channel_holds_only_its_own_messages_until_corrected(
@@ -265,17 +358,15 @@ def test_any_text_fits_slacks_limits_after_escaping(piece, repeats, count):
 def test_the_json_webhook_keeps_its_event_id_and_fails_apart_from_slack(
     verdicts, slack, use, deliver
 ):
-    use(slack.webhook_environment | slack.json_environment)
-    verdicts.screen(100, COLLAPSED)
-    slack.fail_next("internal_error", 500)
-    slack.fail_next("drop")
-    assert deliver() == 2
-    slack.fail_next("internal_error", 500)
-    assert deliver() == 1
-    assert (deliver(), len(slack.messages)) == (0, 1)
-    first, again = slack.events
-    assert first == again
-    assert first["id"] == slack.requests[1][1]["Idempotency-Key"]
+    with FakeSlack() as program:
+        use(slack.webhook_environment | program.json_environment)
+        verdicts.screen(100, COLLAPSED)
+        slack.fail_next("internal_error", 500, times=2)
+        program.fail_next("drop")
+        assert [deliver() for _ in range(3)] == [2, 1, 0]
+    first, again = program.events
+    assert (first, len(slack.messages)) == (again, 1)
+    assert first["id"] == program.requests[0][1]["Idempotency-Key"]
     (incident,) = first["incidents"]
     assert (first["type"], incident["run"], incident["step"]) == ("opened", "sft", 100)
     assert incident["findings"][0]["comparisons"][0]["baseline_value"] == 0.31
@@ -305,35 +396,17 @@ def test_one_event_that_is_always_refused_does_not_block_the_rest(verdicts, slac
     assert [event["incidents"][0]["run"] for event in slack.events] == ["b", "a"]
 
 
-def test_a_stop_ends_a_hung_delivery_which_holds_no_lock(on_disk, slack, use, monkeypatch):
-    monkeypatch.setattr(delivery, "_GRACE_SECONDS", 0.05)
-    use(slack.webhook_environment)
-    slack.outage = Fault("hang")
-    on_disk.screen(100, NONFINITE)
-    stop = threading.Event()
-    courier = Courier(on_disk.database, Destinations.from_environment())
-    thread = threading.Thread(target=courier.deliver_due, args=(stop,))
-    thread.start()
-    while not slack.requests:
-        time.sleep(0.01)
-    assert backlog(on_disk)[0].waiting == 1
-    stop.set()
-    thread.join(5)
-    assert not thread.is_alive()
-    assert backlog(on_disk)[0].waiting == 1
-
-
 def test_a_database_that_cannot_record_a_delivery_causes_no_repeat(on_disk, slack, use):
     use(slack.webhook_environment)
     on_disk.screen(100, NONFINITE)
     lock, answer = FileLock("screener.duckdb.lock", thread_local=False), slack.answer
     slack.answer = lambda *request: lock.acquire() and answer(*request)
-    courier = Courier(on_disk.database, Destinations.from_environment())
+    courier = courier_for(on_disk.database)
     for _ in range(2):
         with pytest.raises(StoreError):
-            courier.deliver_due(RUNNING)
+            courier.step()
     lock.release()
-    assert (courier.deliver_due(RUNNING), len(slack.messages)) == (0, 1)
+    assert (courier.step(), len(slack.messages)) == (None, 1)
 
 
 @pytest.mark.parametrize(
@@ -348,12 +421,10 @@ def test_a_database_that_cannot_record_a_delivery_causes_no_repeat(on_disk, slac
 def test_a_malformed_credential_is_named_but_not_shown(use, name, value):
     use({name: value})
     with pytest.raises(UsageError, match=name) as refused:
-        Destinations.from_environment()
+        Receivers(Setup())
     assert "secret" not in str(refused.value)
 
 
-def test_credentials_are_trimmed_and_never_printed(use):
+def test_credentials_are_trimmed(use):
     use({"SLACK_BOT_TOKEN": f"{TOKEN}\r\n", "SLACK_WEBHOOK_URL": "", "SCREENER_WEBHOOK_URL": " "})
-    destinations = Destinations.from_environment()
-    assert (destinations.slack_token, destinations.names) == (TOKEN, ["slack"])
-    assert TOKEN not in repr(destinations)
+    assert Receivers(Setup()).names == ["slack"]

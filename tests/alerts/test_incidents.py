@@ -343,6 +343,6 @@ def test_pruning_keeps_what_is_open_or_unsent_and_nothing_is_told_again(verdicts
     verdicts.screen(2, run="unsent")
     verdicts.screen(1, COLLAPSED, run="unsent")
     with verdicts.database.transaction() as connection:
-        incidents.prune(connection, utc_now())
+        incidents.prune(connection, connection.now)
     verdicts.screen(3, run="over")
     assert [event.incidents[0].subject for event in verdicts.events] == ["open", "unsent"]

@@ -6,10 +6,13 @@ from pathlib import Path
 
 import pytest
 
+from screener.alerts.receivers.slack import Slack
 from screener.core.resources import Resources
+from screener.core.retries import Retries
 from screener.daemon import daemon, jobs, launch
 from screener.db.database import Database
 from screener.measure.measurer import Measurer
+from tests.support.clock import MovableClock
 from tests.support.daemons import wait_until
 from tests.support.slack import FakeSlack
 
@@ -17,7 +20,7 @@ from tests.support.slack import FakeSlack
 class WatchedMeasurer(Measurer):
     """The real measurer, in the test's own process, with a hook before each checkpoint."""
 
-    slots = 1
+    slots, cpu = 1, 0.0
 
     def __init__(self):
         super().__init__(Resources())
@@ -29,6 +32,9 @@ class WatchedMeasurer(Measurer):
         self.measured.append(location.name)
         return super().measure(location, recipe, base)
 
+    def cpu_seconds(self):
+        return self.cpu
+
     def close(self):
         pass
 
@@ -36,7 +42,7 @@ class WatchedMeasurer(Measurer):
 @pytest.fixture
 def measurer(monkeypatch):
     watched = WatchedMeasurer()
-    monkeypatch.setattr(daemon, "_measurer", lambda *_: watched)
+    monkeypatch.setattr(daemon, "_measurer", lambda *_, **__: watched)
     return watched
 
 
@@ -50,28 +56,33 @@ def slack(monkeypatch):
     with FakeSlack(interval=0) as server:
         for name, value in server.webhook_environment.items():
             monkeypatch.setenv(name, value)
-        monkeypatch.setattr("screener.alerts.delivery.SLACK_INTERVAL", 0)
+        monkeypatch.setattr(Slack, "interval", 0)
         yield server
 
 
 @pytest.fixture
-def watching(measurer):
-    """The daemon of ./screener.yaml, on a thread."""
+def clock():
+    return MovableClock()
+
+
+@pytest.fixture
+def watching(measurer, clock):
+    """The daemon of ./screener.yaml, on a thread and on the test's clock."""
 
     @contextmanager
-    def run():
-        with closing(Database(Path("screener.duckdb"))) as database:
-            running = daemon.Daemon(launch.configure(None, {}), database)
+    def run(retries=Retries(first_pause=0.01), *, polled=True):
+        with closing(Database(Path("screener.duckdb"), clock=clock)) as database:
+            running = daemon.Daemon(launch.configure(None, {}), database, retries=retries)
             thread = threading.Thread(target=running.run, daemon=True)
             thread.start()
             try:
-                wait_until(lambda: all(p.has_polled or p.error for p in running.pollers))
+                pollers = running.pollers.values() if polled else ()
+                wait_until(lambda: all(p.has_polled or p.error for p in pollers))
                 yield running
             finally:
                 running.stop()
                 thread.join(10)
                 assert not thread.is_alive()
-                wait_until(lambda: not any(poller.busy_since for poller in running.pollers))
 
     return run
 

@@ -1,20 +1,19 @@
 """The running daemon, on a thread of the test's process."""
 
 import json
+import os
 import re
 import shutil
+import socket
 import threading
-import time
-from datetime import timedelta
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import pytest
 from prometheus_client.parser import text_string_to_metric_families
 
-from screener.core.errors import StoreError
-from screener.daemon import upkeep
+from screener.daemon.http import MOST_CONNECTIONS
 from screener.daemon.polling import FolderPoller
-from screener.db.database import Database
 from tests.support.daemons import (
     checkpoint_files,
     query,
@@ -24,7 +23,6 @@ from tests.support.daemons import (
     write_checkpoint,
     write_config,
 )
-from tests.support.slack import Fault
 
 
 @pytest.fixture(autouse=True)
@@ -32,18 +30,21 @@ def runs():
     Path("runs").mkdir()
 
 
-def test_a_slow_save_is_waited_for_and_an_abandoned_one_is_reported(watching, slack):
-    write_config(settle="4s")
+def test_a_slow_save_is_waited_for_and_an_abandoned_one_is_reported(watching, slack, clock):
+    write_config(settle="1m")
     weights = checkpoint_files(10)["model.safetensors"]
     with watching():
         slow = write_checkpoint("runs/slow", 10, cut=3000, marker=False)
         write_checkpoint("runs/abandoned", 10, cut=3000, marker=False)
+        wait_until(lambda: len(query("FROM queue")) == 2)
         # For longer than `settle`, only a temporary file shows that the writer lives.
-        while not slack.messages:
+        for _ in range(2):
             (slow / ".tmp123").write_text("more")
-            time.sleep(0.2)
+            os.utime(slow / ".tmp123", (clock.now().timestamp(),) * 2)
+            clock.advance(seconds=40)
+        slack.wait_for(1)
         (slow / "model.safetensors").write_bytes(weights)
-        wait_until(lambda: len(verdicts()) == 2)
+        wait_until(lambda: clock.advance(seconds=1) or len(verdicts()) == 2)
     assert verdicts() == [(10, "critical"), (10, "ok")]
     [alert] = slack.messages
     assert "runs/abandoned" in alert.text
@@ -61,29 +62,15 @@ def test_an_entry_has_its_own_channel_and_patterns(watching, slack, monkeypatch)
     assert (alert.channel, verdicts()) == ("CMATH", [(10, "critical")])
 
 
-def test_it_says_when_a_source_stays_unreadable_and_when_it_is_back(watching, slack):
-    write_config({"dir": "unmounted", "unreadable_after": "500ms"})
+def test_it_says_when_a_source_stays_unreadable_and_when_it_is_back(watching, slack, clock):
+    write_config({"dir": "unmounted"})
     with watching():
+        wait_until(lambda: query("FROM sources WHERE problem IS NOT NULL"))
+        clock.advance(minutes=30)
         assert "There is no folder unmounted" in slack.wait_for(1)[0].text
         Path("unmounted").mkdir()
-        slack.wait_for(2)
+        wait_until(lambda: clock.advance(seconds=1) or len(slack.messages) == 2)
     assert query("SELECT resolved_at IS NOT NULL FROM incidents") == [(True,)]
-
-
-def test_it_says_when_its_own_database_fails_and_when_it_is_back(watching, slack, monkeypatch):
-    def full_disk(_):
-        raise StoreError("No space left on device.")
-
-    write_config(unreadable_after="1ms")
-    with watching():
-        slack.outage = Fault("internal_error", 500)
-        with monkeypatch.context() as failing:
-            failing.setattr(Database, "transaction", full_disk)
-            wait_until(lambda: slack.requests)
-            slack.outage = None
-            assert "No space left on device." in slack.wait_for(1)[0].text
-        assert "Resolved" in slack.wait_for(2)[1].text
-    assert len(slack.messages) == 2
 
 
 def test_a_save_in_progress_at_the_start_does_not_hold_back_the_digest(watching, slack):
@@ -97,52 +84,32 @@ def test_a_save_in_progress_at_the_start_does_not_hold_back_the_digest(watching,
         assert "runs/broken" in slack.wait_for(1)[0].text
 
 
-def test_it_says_when_it_is_behind_and_when_it_has_caught_up(watching, measurer, slack):
-    write_config(behind_after="500ms")
+def test_it_says_when_it_is_behind_and_when_it_has_caught_up(watching, measurer, slack, clock):
+    write_config()
     room = threading.Event()
     measurer.before = lambda _: room.wait(30)
     with watching():
         write_checkpoint("runs/a", 10)
+        wait_until(lambda: query("FROM queue"))
+        clock.advance(hours=1)
         assert "behind on runs" in slack.wait_for(1)[0].text
         room.set()
-        slack.wait_for(2)
+        wait_until(lambda: clock.advance(seconds=1) or len(slack.messages) == 2)
     assert query("SELECT resolved_at IS NOT NULL FROM incidents") == [(True,)]
 
 
-def test_only_a_live_unfinished_run_is_called_stalled(watching, slack):
-    write_config(stalled_after="1s")
+def test_only_a_live_unfinished_run_is_called_stalled(watching, slack, clock):
+    write_config(stalled_after="10m")
     write_checkpoint("runs/long-dead", 10, age=3600)
+    write_checkpoint("runs/finished", 10, last_step=10)
+    write_checkpoint("runs/stuck", 10)
     with watching():
-        write_checkpoint("runs/finished", 10, last_step=10)
-        wait_until(lambda: len(verdicts()) == 2)
-        write_checkpoint("runs/stuck", 10)
+        wait_until(lambda: len(verdicts()) == 3)
+        clock.advance(minutes=10)
         assert "runs/stuck has saved no checkpoint" in slack.wait_for(1)[0].text
         shutil.rmtree("runs/stuck")
-        slack.wait_for(2)
+        wait_until(lambda: clock.advance(seconds=1) or len(slack.messages) == 2)
     assert query("SELECT count(*), count(resolved_at) FROM incidents") == [(1, 1)]
-
-
-def test_polls_start_at_once_and_one_that_hangs_holds_up_no_other(watching, monkeypatch):
-    """APScheduler would wait an interval first, and has ten threads for all jobs."""
-    look, released = FolderPoller._look, threading.Event()
-
-    def hang(poller):
-        if poller.watch.entry.name != "runs":
-            poller.has_polled = True
-            released.wait(60)
-        look(poller)
-
-    monkeypatch.setattr(FolderPoller, "_look", hang)
-    monkeypatch.setattr(upkeep, "HUNG_AFTER", timedelta())
-    write_checkpoint("runs/a", 10)
-    write_config(*({"dir": f"nfs{n}"} for n in range(10)), {"dir": "runs"}, every="1h")
-    with watching() as daemon:
-        wait_until(verdicts)
-        assert "Listing nfs0 hangs." in daemon.faults()
-        assert all(job.misfire_grace_time is None for job in daemon._scheduler.get_jobs())
-        daemon.stop()
-        wait_until(lambda: not daemon._scheduler.running)  # It did not wait for the hung polls.
-        released.set()
 
 
 def test_a_bug_in_a_poll_is_not_only_logged(watching, monkeypatch, cli):
@@ -174,7 +141,7 @@ def url(watching, caplog, monkeypatch):
     write_checkpoint("runs/a", 10, nan=True)
     write_config(listen=0)
     with watching() as daemon:
-        wait_until(lambda: daemon.runner.screened)
+        wait_until(lambda: daemon.screened)
         yield re.search(r"Listening on (http://127\.0\.0\.1:\d+)", caplog.text)[1]
 
 
@@ -200,6 +167,37 @@ def test_the_port_and_status_show_the_same_state(url, cli):
     assert [(s["source"], s["done"], s["waiting"]) for s in status["sources"]] == [("runs", 1, 0)]
     assert [incident["subject"] for incident in status["open_incidents"]] == ["runs/a"]
     assert cli("status", "--format", "csv").out.startswith("source,last_scan,done,")
+
+
+def test_on_loopback_only_its_own_names_are_answered(url):
+    def status(host):
+        return request(f"{url}/metrics", headers={"Host": host})[0]
+
+    assert {status(own) for own in ("localhost:1", "LOCALHOST.", "127.0.0.1", "[::1]:80")} == {200}
+    foreign = ("evil.test", "127.0.0.1.evil.test", "localhost.evil.test:80", "10.0.0.1", "[", "")
+    assert {status(host) for host in foreign} == {403}
+    signed = {"Host": "tunnel.test", "X-Webhook-Secret": "open-sesame"}
+    assert request(f"{url}/webhook", b'{"repo": {"name": "a/b"}}', signed)[0] == 200
+
+
+def test_slow_clients_are_capped_and_shut_out_no_health_check(url, clock):
+    def is_open(client):
+        try:
+            return bool(client.recv(1, socket.MSG_DONTWAIT))
+        except OSError as error:
+            return isinstance(error, BlockingIOError)
+
+    with ExitStack() as stack:
+        clients = []
+        for _ in range(5 * MOST_CONNECTIONS):
+            client = socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2])))
+            clients.append(stack.enter_context(client))
+            with suppress(OSError):
+                client.sendall(b"GET /healthz HTTP/1.1\r\nX-Slow: ")
+        wait_until(lambda: sum(map(is_open, clients)) <= MOST_CONNECTIONS, timeout=8)
+        assert request(f"{url}/healthz") == (200, "ok\n")
+        clock.advance(minutes=1)
+        wait_until(lambda: not any(map(is_open, clients)), timeout=5)
 
 
 def test_a_webhook_needs_the_secret_and_a_repo(url, monkeypatch):

@@ -3,8 +3,6 @@
 import json
 import logging
 import re
-import time
-from datetime import timedelta
 
 import pytest
 
@@ -123,13 +121,11 @@ def test_a_webhook_polls_early_and_a_repos_missing_shard_is_waited_for(
         assert wait_until(verdicts) == [(None, "ok")]
 
 
-def test_a_webhook_during_a_poll_is_not_lost(watching, hub, monkeypatch):
-    """APScheduler skips a tick that finds the last one still running."""
-    monkeypatch.setattr("screener.daemon.daemon._WEBHOOK_DELAY", timedelta())
+def test_a_webhook_during_a_poll_is_not_lost(watching, hub, clock):
     hub.publish("acme/a", {"README.md": "No weights yet."})
     write_config({"org": "acme"}, every="1h", depth="sample")
     with watching() as daemon:
-        [poller] = daemon.pollers
+        [poller] = daemon.pollers.values()
         look = poller._look
 
         def push_meanwhile():
@@ -137,16 +133,13 @@ def test_a_webhook_during_a_poll_is_not_lost(watching, hub, monkeypatch):
             poller._look = look
             hub.publish("acme/a", checkpoint_files(1))
             daemon.poll_early("acme/a")
-            time.sleep(0.3)
 
         poller._look = push_meanwhile
         daemon.poll_early("ACME/a")
-        assert wait_until(verdicts) == [(None, "ok")]
+        assert wait_until(lambda: clock.advance(seconds=1) or verdicts()) == [(None, "ok")]
 
 
-def test_an_outage_uses_up_no_attempts(watching, hub, measurer, slack, monkeypatch):
-    for module in ("jobs", "dispatch"):
-        monkeypatch.setattr(f"screener.daemon.{module}.backoff", lambda _: timedelta())
+def test_an_outage_uses_up_no_attempts(watching, hub, measurer, slack):
     hub.publish("acme/a", checkpoint_files(1, nan=True))
     write_config({"org": "acme"}, every="1h", depth="embeddings")
 
@@ -166,7 +159,7 @@ def test_a_rate_limit_is_sat_out_with_no_further_request(watching, hub, measurer
     write_config({"org": "acme"}, depth="embeddings")
     hub.rate_limit(3600)
     with watching() as daemon:
-        [poller] = daemon.pollers
+        [poller] = daemon.pollers.values()
         assert poller.error.retry_after > 3000
         poller.poll()
         assert hub.count() == 1

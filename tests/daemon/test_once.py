@@ -130,9 +130,9 @@ def test_a_fresh_checkpoint_that_its_writer_finishes_is_never_called_broken(
     write_config(settle="2s")
     last_write = jobs.last_write
 
-    def finish_first(job):  # The writer goes on just after the cut file has been measured.
+    def finish_first(*given):  # The writer goes on just after the cut file has been measured.
         write_checkpoint("runs/a", 10)
-        return last_write(job)
+        return last_write(*given)
 
     monkeypatch.setattr(jobs, "last_write", finish_first)
     outcome = cli("watch", "--once")

@@ -89,10 +89,10 @@ def verdicts(path="screener.duckdb"):
 
 
 def wait_until(condition, timeout=60):
-    deadline = time.monotonic() + timeout
+    deadline, pause = time.monotonic() + timeout, 0.01
     while not (value := condition()):
         assert time.monotonic() < deadline, "The condition did not come about in time."
-        time.sleep(0.15)
+        time.sleep(pause := min(0.15, pause * 1.5))
     return value
 
 

@@ -17,6 +17,7 @@ from urllib.parse import parse_qsl
 TOKEN = "xoxb-0000-not-a-real-token"
 SLACK_HOOK = "/services/T000/B000/notarealsecret"
 JSON_HOOK = "/events/anothersecret"
+WORKFLOW_REPLIES = {"/triggers/T000/1/secret": {"ok": True}, "/workflows/T000/A000/1/secret": ""}
 NO_PROXY = {"HTTPS_PROXY": "", "https_proxy": "", "HTTP_PROXY": "", "http_proxy": ""}
 
 
@@ -25,7 +26,7 @@ class Posted:
     payload: dict
     channel: str
     ts: str
-    at: float = field(default_factory=time.monotonic)
+    at: float = 0.0
 
     @property
     def thread_ts(self):
@@ -51,7 +52,7 @@ class Upload:
 
 @dataclass
 class Fault:
-    """``error`` is a Slack error code, or "hang", or "drop" to accept and then cut the line."""
+    """``error`` is a Slack error code, "hang", "drip", or "drop" to accept and cut the line."""
 
     error: str
     status: int | None = None
@@ -87,7 +88,8 @@ def _is_valid(block):
 
 
 class FakeSlack:
-    def __init__(self, *, interval=1.0, channels=("alerts", "math")):
+    def __init__(self, *, interval=1.0, channels=("alerts", "math"), clock=time):
+        self._clock = clock
         self.interval = interval
         """Seconds between one channel's messages, below which it answers 429."""
         self.channels = {name: f"C{name.upper()}" for name in channels}
@@ -137,21 +139,34 @@ class FakeSlack:
         return list(self.messages)
 
     def answer(self, path, headers, body):
-        """Status, body and headers, or None to close the connection with no reply."""
+        """Status, body and headers, or raw bytes, or None to close the connection with no reply."""
         self.requests.append((path, headers))
         if path.startswith(("/upload/", "/api/files.")):
             return self._upload_step(path, headers, body)
+        if path in WORKFLOW_REPLIES:
+            variables = json.loads(body)
+            if not all(isinstance(value, str) for value in variables.values()):
+                return 400, {"ok": False, "error": "invalid_workflow_input"}, {}
+            self.messages.append(Posted(variables, "CWORKFLOW", ""))
+            return 200, WORKFLOW_REPLIES[path], {}
         if path not in (SLACK_HOOK, JSON_HOOK, "/api/chat.postMessage"):
             return 404, "no_service", {}
         fault = self._faults.popleft() if self._faults else self.outage
         if fault and fault.error == "hang":
             self._closing.wait(60)
             return None
+        if fault and fault.error == "drip":
+            return self._drip()
         if fault and fault.error != "drop":
             return _refuse(path, fault)
         with self._lock:
             reply = self._accept(path, headers, json.loads(body))
         return None if fault else reply
+
+    def _drip(self):
+        yield b"HTTP/1.1 200 OK\r\nX-Padding: "
+        while not self._closing.wait(0.01):
+            yield b"x"
 
     def _accept(self, path, headers, payload):
         if path == JSON_HOOK:
@@ -167,12 +182,12 @@ class FakeSlack:
         if error := payload_error(payload):
             return _refuse(path, Fault(error))
         earlier = [message for message in self.messages if message.channel == channel]
-        if earlier and time.monotonic() - earlier[-1].at < self.interval:
+        if earlier and self._clock.monotonic() - earlier[-1].at < self.interval:
             self.rate_limited += 1
             return _refuse(path, Fault("ratelimited", 429, {"Retry-After": "1"}))
         payload["text"] = payload.get("text", "")[:40_000]
         ts = f"1700000000.{len(self.messages):06d}"
-        self.messages.append(Posted(payload, channel, ts))
+        self.messages.append(Posted(payload, channel, ts, self._clock.monotonic()))
         return 200, "ok" if path == SLACK_HOOK else {"ok": True, "channel": channel, "ts": ts}, {}
 
     def _upload_step(self, path, headers, body):
@@ -205,8 +220,12 @@ def _refuse(path, fault):
 class _Handler(BaseHTTPRequestHandler):
     def do_POST(self):
         body = self.rfile.read(int(self.headers.get("Content-Length", 0)))
-        if reply := self.server.slack.answer(self.path, self.headers, body):
+        reply = self.server.slack.answer(self.path, self.headers, body)
+        if isinstance(reply, tuple):
             self._reply(*reply)
+        else:
+            for piece in reply or ():
+                self.wfile.write(piece)
 
     def do_GET(self):
         self._reply(200, "<html>A page that a redirect led to</html>", {})

@@ -1,18 +1,17 @@
-"""Posts to Slack, by bot token or by incoming webhook."""
+"""Posts to Slack: as a bot, to an incoming webhook, or to a workflow's."""
 
-import logging
+import json
 import re
-from collections.abc import Mapping
-from http.client import HTTPException
+import subprocess
 from typing import Any
+from urllib.parse import urlsplit
 
-from slack_sdk import WebClient, WebhookClient
-from slack_sdk.errors import SlackApiError, SlackClientError
-
-from screener.alerts.failures import TIMEOUT_SECONDS, DeliveryError, retry_after, unreachable
+from screener.alerts import chart
 from screener.alerts.receivers import slack_layout
-from screener.alerts.routing import Destinations
+from screener.alerts.receivers.posting import Reply, post, url_variable, variable
+from screener.alerts.receivers.receiver import DeliveryError, Receiver, Setup
 from screener.alerts.wording import compose
+from screener.core.errors import UsageError
 from screener.db.outbox import Delivery, Event, Receipt
 
 _BAD_PAYLOAD = {
@@ -33,106 +32,104 @@ _FIXES = {
     ),
     "action_prohibited|restricted_action.*": "Ask a workspace admin to let the app post there.",
 }
-# The SDK logs URLs and replies. This logger is outside the hierarchy, and drops them.
-_NO_LOG = logging.Logger("slack", level=logging.CRITICAL + 1)
 
 
 class _RefusedError(DeliveryError):
-    def __init__(self, status: int, reply: object, headers: Mapping[str, str], where: str) -> None:
+    def __init__(self, reply: Reply, where: str) -> None:
+        said = str(reply.fields.get("error", reply.text))
         # Anything but an error code, such as a proxy's page, might quote the URL.
-        is_code = isinstance(reply, str) and re.fullmatch(r"[a-z_]{1,60}", reply)
-        self.code = str(reply) if is_code else f"HTTP {status}"
+        self.code = said if re.fullmatch(r"[a-z_]{1,60}", said) else f"HTTP {reply.status}"
         fixes = (fix for codes, fix in _FIXES.items() if re.fullmatch(codes, self.code))
         fix = next(fixes, "If that lasts, check Slack's status.")
-        super().__init__(f"Slack answered {self.code} for {where}. {fix}", retry_after(headers))
+        super().__init__(f"Slack answered {self.code} for {where}. {fix}", reply.retry_after)
 
 
-def send(destinations: Destinations, event: Event, delivery: Delivery) -> Receipt:
-    message = compose(event)
-    try:
-        return _post(destinations, slack_layout.rich_payload(event, message), event, delivery)
-    except _RefusedError as refusal:
-        if refusal.code not in _BAD_PAYLOAD:
-            raise
-    return _post(destinations, slack_layout.plain_payload(message), event, delivery)
+class Slack(Receiver):
+    name = "slack"
+    for_people = True
+    interval = 1.0
 
+    def __init__(self, setup: Setup) -> None:
+        self._token, self._webhook = variable("SLACK_BOT_TOKEN"), url_variable("SLACK_WEBHOOK_URL")
+        if self._token and not re.fullmatch(r"[\w.-]+", self._token, re.ASCII):
+            raise UsageError(
+                "SLACK_BOT_TOKEN is not a token. Set it to the app's bot token, "
+                "with no quotes or spaces."
+            )
+        self._api = (url_variable("SLACK_API_URL") or "https://slack.com/api").rstrip("/")
+        self._channel, self._deadline = setup.channel or variable("SLACK_CHANNEL"), setup.deadline
+        self.is_set_up = bool(self._token or self._webhook)
 
-def upload_chart(destinations: Destinations, png: bytes, title: str, thread: Receipt) -> None:
-    try:
-        _client(destinations).files_upload_v2(
-            file=png, filename="trend.png", title=title, channel=thread.channel, thread_ts=thread.ts
-        )
-    except SlackApiError as error:
-        raise _refusal(error, "a chart") from None
-    except (OSError, HTTPException, SlackClientError) as error:
-        raise unreachable("Slack", error) from None
+    def channel_for(self, asked: str | None) -> str | None:
+        """A webhook has only its own."""
+        return (asked or self._channel) if self._token else None
 
+    def send(self, event: Event, delivery: Delivery) -> Receipt:
+        message = compose(event)
+        try:
+            return self._post(slack_layout.rich_payload(event, message), event, delivery)
+        except _RefusedError as refusal:
+            if refusal.code not in _BAD_PAYLOAD:
+                raise
+        return self._post(slack_layout.plain_payload(message), event, delivery)
 
-def _post(
-    destinations: Destinations, payload: dict[str, Any], event: Event, delivery: Delivery
-) -> Receipt:
-    try:
-        if channel := destinations.bot_channel(delivery.channel):
-            return _post_as_bot(_client(destinations), channel, payload, event, delivery)
-        if destinations.slack_webhook:
-            return _post_to_webhook(destinations.slack_webhook, payload)
-    except (OSError, HTTPException, SlackClientError) as error:
-        raise unreachable("Slack", error) from None
-    if destinations.slack_token:
+    def send_chart(self, event: Event, thread: Receipt) -> None:
+        try:
+            png = chart.render(event.trends)
+        except (OSError, subprocess.SubprocessError) as error:
+            raise DeliveryError(f"It could not be drawn: {error}") from None
+        file = {"filename": "trend.png", "length": len(png)}
+        place = self._call("files.getUploadURLExternal", "a chart", data=file)
+        reply = post(str(place.get("upload_url")), to="Slack", deadline=self._deadline, data=png)
+        if not reply.is_success:
+            raise _RefusedError(reply, "a chart")
+        title = ", ".join(trend.metric for trend in event.trends)
+        files = json.dumps([{"id": place.get("file_id"), "title": title}])
+        shared = {"files": files, "channel_id": thread.channel, "thread_ts": thread.ts}
+        self._call("files.completeUploadExternal", "a chart", data=shared)
+
+    def _post(self, payload: dict[str, Any], event: Event, delivery: Delivery) -> Receipt:
+        if channel := self.channel_for(delivery.channel):
+            return self._post_as_bot(channel, payload, event, delivery.parent)
+        if self._webhook:
+            return self._post_to_webhook(self._webhook, payload)
         raise DeliveryError(
             "SLACK_BOT_TOKEN needs a channel. Set SLACK_CHANNEL, or name one in the config."
+            if self._token
+            else "Slack is no longer set up. Set SLACK_BOT_TOKEN or SLACK_WEBHOOK_URL, "
+            "or run `screener alerts --discard slack`."
         )
-    raise DeliveryError(
-        "Slack is no longer set up. Set SLACK_BOT_TOKEN or SLACK_WEBHOOK_URL, "
-        "or run `screener alerts --discard slack`."
-    )
 
+    def _post_as_bot(
+        self, channel: str, payload: dict[str, Any], event: Event, parent: Receipt
+    ) -> Receipt:
+        def chat(**place: object) -> Receipt:
+            posted = self._call("chat.postMessage", channel, json=payload | place)
+            return Receipt(posted.get("channel"), posted.get("ts"))
 
-def _post_as_bot(
-    client: WebClient, channel: str, payload: dict[str, Any], event: Event, delivery: Delivery
-) -> Receipt:
-    parent = delivery.parent
-    if parent.ts and parent.channel:
-        # A reply alone notifies only the thread's followers, and worse news is for everyone.
-        urgent = event.type in ("escalated", "reopened") and event.incidents[0].is_open
-        reply = {"thread_ts": parent.ts, "reply_broadcast": urgent}
-        try:
-            return _chat(client, parent.channel, payload | reply, where=channel)
-        except _RefusedError as refusal:
-            if not re.search("thread|channel|archived|cannot_reply", refusal.code):
-                raise
-        # The thread or its channel is gone, so the follow-up must stand alone.
-    return _chat(client, channel, payload, where=channel)
+        if parent.ts and parent.channel:
+            # A reply alone notifies only the thread's followers, and worse news is for everyone.
+            urgent = event.type in ("escalated", "reopened") and event.incidents[0].is_open
+            try:
+                return chat(channel=parent.channel, thread_ts=parent.ts, reply_broadcast=urgent)
+            except _RefusedError as refusal:
+                if not re.search("thread|channel|archived|cannot_reply", refusal.code):
+                    raise
+            # The thread or its channel is gone, so the follow-up must stand alone.
+        return chat(channel=channel)
 
+    def _post_to_webhook(self, url: str, payload: dict[str, Any]) -> Receipt:
+        if urlsplit(url).path.startswith(("/triggers/", "/workflows/")):
+            payload = {"text": payload["text"]}  # A workflow takes flat variables.
+        reply = post(url, to="Slack", deadline=self._deadline, json=payload)
+        # Success is "ok", JSON or nothing. A page is from a proxy or a mistyped address.
+        if not reply.is_success or reply.fields.get("ok") is False or reply.text.startswith("<"):
+            raise _RefusedError(reply, "the webhook")
+        return Receipt()
 
-def _chat(client: WebClient, channel: str, payload: dict[str, Any], where: str) -> Receipt:
-    try:
-        reply = client.chat_postMessage(channel=channel, **payload)
-    except SlackApiError as error:
-        raise _refusal(error, where) from None
-    return Receipt(reply.get("channel"), reply.get("ts"))
-
-
-def _post_to_webhook(url: str, payload: dict[str, Any]) -> Receipt:
-    client = WebhookClient(url, timeout=TIMEOUT_SECONDS, logger=_NO_LOG, retry_handlers=[])
-    reply = client.send_dict(payload)
-    # A failure is returned, not raised; and a mistyped URL can redirect to a page that says 200.
-    if reply.status_code != 200 or reply.body.strip() != "ok":
-        raise _RefusedError(reply.status_code, reply.body.strip(), reply.headers, "the webhook")
-    return Receipt()
-
-
-def _client(destinations: Destinations) -> WebClient:
-    # The SDK's own retry can post twice, and sleeps where a shutdown cannot reach it.
-    return WebClient(
-        destinations.slack_token,
-        base_url=destinations.slack_api,
-        timeout=TIMEOUT_SECONDS,
-        logger=_NO_LOG,
-        retry_handlers=[],
-    )
-
-
-def _refusal(error: SlackApiError, where: str) -> _RefusedError:
-    reply = error.response
-    return _RefusedError(reply.status_code, reply.get("error"), reply.headers, where)
+    def _call(self, method: str, where: str, **body: Any) -> dict[str, Any]:
+        url, login = f"{self._api}/{method}", {"Authorization": f"Bearer {self._token}"}
+        reply = post(url, to="Slack", deadline=self._deadline, headers=login, **body)
+        if not (reply.is_success and reply.fields.get("ok")):
+            raise _RefusedError(reply, where)
+        return reply.fields

@@ -1,16 +1,11 @@
-from enum import StrEnum
 from pathlib import Path
 from typing import Annotated
 
 import typer
 
 from screener.cli import options
+from screener.core.errors import UsageError
 from screener.reports.formats import Format
-
-
-class Destination(StrEnum):
-    SLACK = "slack"
-    WEBHOOK = "webhook"
 
 
 def alerts(
@@ -26,7 +21,8 @@ def alerts(
         ),
     ] = None,
     discard: Annotated[
-        Destination | None, typer.Option(help="Drop the messages that wait for this destination.")
+        str | None,
+        typer.Option(metavar="NAME", help="Drop the messages that wait for it, such as slack."),
     ] = None,
     output: options.FormatOption = Format.TABLE,
     db: options.DatabaseOption = None,
@@ -34,12 +30,15 @@ def alerts(
     """List incidents and whether they were delivered, or send a test message."""
     from contextlib import closing
 
+    from screener.alerts.receivers.table import RECEIVERS
     from screener.cli.setup import database_path
     from screener.db.database import Database
 
     if test:
         _send_tests(config, output)
         return
+    if discard is not None and discard not in (names := [kind.name for kind in RECEIVERS]):
+        raise UsageError(f"--discard takes one of {', '.join(names)}, not {discard!r:.60}.")
     if config and not db:
         from screener.daemon.config import load_config
 
@@ -57,7 +56,7 @@ def alerts(
             print_incidents(rows, backlog, output)
             return
         with database.transaction() as connection:
-            dropped = outbox.discard_waiting(connection, discard.value)
+            dropped = outbox.discard_waiting(connection, discard)
         print_note(f"Messages for {discard} dropped: {dropped:,}.", output)
 
 
@@ -65,22 +64,26 @@ def _send_tests(config: Path | None, output: Format) -> None:
     import sys
     from contextlib import redirect_stdout
 
-    from screener.alerts.routing import Destinations
-    from screener.alerts.sending import send_tests
+    from screener.alerts.receivers.receiver import DeliveryError, Setup
+    from screener.alerts.receivers.table import Receivers
     from screener.daemon.config import DEFAULT_PATH, Config, load_config
+    from screener.db.outbox import Delivery, Event
     from screener.reports.tables import Column, print_note, print_rows
 
     path = config or DEFAULT_PATH
     settings = load_config(path) if config or path.is_file() else Config()
-    destinations = Destinations.from_environment(settings.channel)
-    with redirect_stdout(sys.stderr):
-        outcomes = send_tests(destinations, [entry.channel for entry in settings.entries] or [None])
-    rows = [
-        {"destination": name, "result": "failed" if error else "ok", "error": error}
-        for name, error in outcomes.items()
-    ]
+    receivers, event = Receivers(Setup(settings.channel)), Event("test", "screener")
+    rows: list[dict[str, str | None]] = []
+    for receiver, channel in receivers.addresses([e.channel for e in settings.entries] or [None]):
+        name = f"{receiver.name} {channel or ''}".strip()
+        try:
+            with redirect_stdout(sys.stderr):
+                receiver.send(event, Delivery(event.id, receiver.name, channel))
+            rows.append({"destination": name, "result": "ok", "error": None})
+        except DeliveryError as error:
+            rows.append({"destination": name, "result": "failed", "error": str(error)})
     print_rows(rows, [Column("destination"), Column("result"), Column("error")], output)
-    if "console" in outcomes:
+    if "console" in receivers.names:
         print_note("Slack is not set up. Set SLACK_WEBHOOK_URL or SLACK_BOT_TOKEN.", output)
-    if any(outcomes.values()):
+    if any(row["error"] for row in rows):
         raise typer.Exit(options.ExitCode.FLAGGED)
