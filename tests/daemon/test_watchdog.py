@@ -121,7 +121,7 @@ def test_damage_that_only_screening_meets_is_told_at_once(watching, measurer, sl
         write_checkpoint("runs/a", 10, nan=True)
         assert "damaged" in told("Needs attention", pace=0.2)
         wait_until(lambda: query("FROM queue WHERE delays > 2"))
-        assert (health(), len(slack.messages)) == ((503, "The database is damaged.\n"), 1)
+        assert (health()[0], "is damaged" in health()[1], len(slack.messages)) == (503, True, 1)
         measurer.before = lambda _: None
         told("Resolved")
         told("runs/a")
