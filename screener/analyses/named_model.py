@@ -12,8 +12,8 @@ from screener.core.resources import Resources
 from screener.measure.geometry.blas import single_threaded_blas
 from screener.measure.probe.eligibility import why_not
 from screener.measure.probe.gpus import check_device
+from screener.sources.downloads import keep_local
 from screener.sources.folders import open_folder
-from screener.sources.hub.downloads import keep_local
 from screener.sources.targets import NO_BASE, resolve
 
 if TYPE_CHECKING:

@@ -10,8 +10,8 @@ from typing import Any
 from screener.checkpoints.documents import read_object, read_text
 from screener.core.errors import UnreadableError
 from screener.sources.files import Folder
+from screener.sources.hub.names import hub_only
 from screener.sources.steps import is_save
-from screener.sources.targets import hub_only
 
 _CONFIG = "config.json"
 _TRAINER_STATE = "trainer_state.json"

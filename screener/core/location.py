@@ -1,14 +1,14 @@
 """Where a checkpoint is, and where it stands in its run."""
 
 from dataclasses import dataclass
-from typing import Literal
 
 
 @dataclass(frozen=True)
 class Location:
     """Plain data, so that it can wait in the queue and travel to a worker."""
 
-    source: Literal["dir", "hub"]
+    source: str
+    """Its row in ``sources.table``: ``dir`` or ``hub``."""
     root: str
     """An absolute folder, or a repo id."""
     name: str
@@ -34,6 +34,5 @@ class Location:
         """Names this place for good: unchanged by a new commit, an overwrite or a ``cd``."""
         ref = f"@{self.ref}" if self.ref else ""
         inside = "/".join(part for part in (self.subfolder, self.file) if part)
-        if self.source == "dir":
-            return f"{self.root}/{inside}" if inside else self.root
-        return f"{self.root}{ref}:{inside}" if inside else f"{self.root}{ref}"
+        separator = ":" if self.source == "hub" else "/"
+        return f"{self.root}{ref}{separator}{inside}" if inside else f"{self.root}{ref}"

@@ -31,9 +31,9 @@ from screener.measure.probe.prober import Prober, why_not
 from screener.measure.readings import Readings
 from screener.measure.recipe import Recipe
 from screener.measure.tensors.scan import scan_weights
+from screener.sources.downloads import discard, keep_local
 from screener.sources.files import File, Folder
 from screener.sources.folders import open_folder, verify_unchanged
-from screener.sources.hub.downloads import discard, keep_local
 from screener.sources.identity import files_digest, files_of, fingerprint
 
 log = logging.getLogger(__name__)

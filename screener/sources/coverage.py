@@ -2,6 +2,7 @@
 
 import threading
 from bisect import bisect_left, bisect_right
+from collections.abc import Iterable
 
 
 class Coverage:
@@ -10,12 +11,13 @@ class Coverage:
         """For each file, the starts and stops of disjoint spans, alternating and ascending."""
         self._lock = threading.Lock()
 
-    def add(self, file: str, start: int, stop: int) -> None:
+    def add(self, file: str, spans: Iterable[tuple[int, int]]) -> None:
         with self._lock:
             edges = self._edges.setdefault(file, [])
-            low, high = bisect_left(edges, start), bisect_right(edges, stop)
-            # An odd position lies inside a span already counted, whose own edge then stands.
-            edges[low:high] = [start] * (low % 2 == 0) + [stop] * (high % 2 == 0)
+            for start, stop in spans:
+                low, high = bisect_left(edges, start), bisect_right(edges, stop)
+                # An odd position lies inside a span already counted, whose own edge then stands.
+                edges[low:high] = [start] * (low % 2 == 0) + [stop] * (high % 2 == 0)
 
     @property
     def total(self) -> int:

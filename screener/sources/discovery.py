@@ -54,6 +54,12 @@ def is_wanted(names: Sequence[str], include: Sequence[str], exclude: Sequence[st
     return (not include or matches(names, include)) and not matches(names, exclude)
 
 
+def names_in(path: str) -> list[str]:
+    """What a pattern is tried on: each name in a relative path, and each leading part of it."""
+    parts = path.strip("/").split("/")
+    return [*parts, *("/".join(parts[:end]) for end in range(2, len(parts) + 1))]
+
+
 def recorded_step(folder: Folder) -> int | None:
     """The step in Trainer's state, for folders whose name has none."""
     state = folder.files.get("trainer_state.json")

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import IO
 
 from screener.core.errors import CorruptError
+from screener.sources.coverage import Coverage
 
 Span = tuple[int, int]
 """A half-open range: start and stop."""
@@ -27,7 +28,7 @@ class File(ABC):
     """Where the source publishes one."""
     modified_at: datetime | None = None
     path: Path | None = None
-    """Where it lies on this machine. None for a Hub file, until it has been downloaded."""
+    """Where it lies on this machine. None for a remote file, until it has been downloaded."""
 
     @property
     def content_stamp(self) -> str:
@@ -41,6 +42,10 @@ class File(ABC):
     def read_spans(self, spans: Sequence[Span]) -> list[bytes]:
         """Several spans, in order. A remote file fetches them concurrently."""
         return [self.read(start, stop) for start, stop in spans]
+
+    def copy_elsewhere(self) -> Path | None:
+        """Where another program would have put a download of it."""
+        return None
 
     def verify_unchanged(self) -> None:  # noqa: B027
         """Raise GoneError or ChangedError unless the file is still as it was listed."""
@@ -69,6 +74,7 @@ class Folder(ABC):
 
     name: str
     """As people see it, for messages."""
+    coverage: Coverage
     on_disk = False
     on_hub = False
 
@@ -86,9 +92,9 @@ class Folder(ABC):
         """The enclosing folder, as far up as a run's shared config and tokenizer may be."""
 
     @property
-    @abstractmethod
     def bytes_read(self) -> int:
         """Through this folder and every folder reached from it. A byte read twice counts once."""
+        return self.coverage.total
 
     def with_parents(self) -> Iterator["Folder"]:
         folder: Folder | None = self

@@ -10,9 +10,10 @@ from huggingface_hub import HfApi, constants
 
 from screener.core import errors
 from screener.core.resources import Resources
+from screener.sources import downloads
+from screener.sources.downloads import discard, keep_local
 from screener.sources.folders import open_folder
-from screener.sources.hub import download_cache, orgs, ranges
-from screener.sources.hub.downloads import discard, keep_local
+from screener.sources.hub import orgs, ranges
 from screener.sources.targets import expand, resolve
 from tests.support.daemons import wait_until
 from tests.support.hub import FakeHub
@@ -87,6 +88,15 @@ def test_renamed_deleted_and_mistyped(hub, tmp_path):
     (tmp_path / "runs/math").mkdir(parents=True)
     with pytest.raises(errors.NotFoundError, match="Did you mean 'math'"):
         resolve("runs/mathh")
+
+
+def test_a_mistyped_path_gets_its_hint_where_a_mirror_refuses_unknown_repos(hub, tmp_path):
+    hub.mirror = True
+    (tmp_path / "runs/sft").mkdir(parents=True)
+    with pytest.raises(errors.UnreadableError, match=r"no file or folder.*Did you mean 'sft'.*403"):
+        resolve("runs/sfft")
+    with pytest.raises(errors.AccessDeniedError, match=r"^The Hub refused org/unknown"):
+        resolve("org/unknown")
 
 
 def test_one_resolve_and_no_token_for_the_cdn(hub, weights, monkeypatch):
@@ -261,7 +271,7 @@ def test_a_listing_that_fails_says_what_was_asked_and_what_came_back(hub):
 
 
 def test_download_resumes_and_is_cleaned_up(hub, weights, tmp_path, monkeypatch):
-    monkeypatch.setattr(download_cache, "_WINDOW", 500_000)
+    monkeypatch.setattr(downloads, "_WINDOW", 500_000)
     resources = Resources(download_dir=tmp_path)
     hub.fail(503, kind="cdn", after=2, times=3)
     with pytest.raises(errors.SourceUnavailableError), keep_local([weights], resources):
@@ -510,8 +520,7 @@ def test_a_file_wanted_again_stays_until_its_room_is_needed(hub, weights, tmp_pa
 HOLDER = """
 import pathlib, sys
 from screener.core.resources import Resources
-from screener.sources import folders, targets
-from screener.sources.hub import downloads
+from screener.sources import downloads, folders, targets
 with folders.open_folder(targets.resolve("o/m")) as folder:
     files = [folder.files["model.safetensors"]]
     with downloads.keep_local(files, Resources(download_dir=pathlib.Path())):

@@ -49,7 +49,7 @@ def save(*names):
 )
 def test_layouts(files, steps, complete):
     save(*(f"run/{name}" for name in files.split()))
-    found = directories.discover(".").sightings
+    found = directories.DirectoryScanner(".").scan().sightings
     assert [(s.location.run, s.location.step, s.complete) for s in found] == [
         ("run", step, complete) for step in steps
     ]
@@ -60,7 +60,7 @@ def test_pipes_and_loops_are_passed_over():
     os.mkfifo("r/model.safetensors")
     Path("r/loop").symlink_to(".")
     Path("r/self.pt").symlink_to("self.pt")
-    runs = [s.location.run for s in directories.discover("r").sightings]
+    runs = [s.location.run for s in directories.DirectoryScanner("r").scan().sightings]
     assert runs == ["r/a-Q4.gguf", "r/a-Q8.gguf"]
 
 
@@ -143,7 +143,7 @@ def test_a_swap_that_keeps_size_and_time_is_noticed(monkeypatch, swap, name, sam
 def test_include_and_exclude(include, exclude, found):
     for name in ("a/checkpoint-1", "a/checkpoint-20", "b/debug/checkpoint-30"):
         save(f"{name}/model.safetensors")
-    scan = directories.discover(".", include, exclude)
+    scan = directories.DirectoryScanner(".", include, exclude).scan()
     assert [each.location.name for each in scan.sightings] == found.split()
 
 

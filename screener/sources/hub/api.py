@@ -21,7 +21,7 @@ from screener.core.errors import (
 )
 from screener.sources.hub.addresses import Address, endpoint, file_url
 from screener.sources.hub.client import client, run, together
-from screener.sources.hub.replies import BlipError, MissingError, Reply
+from screener.sources.hub.replies import BlipError, Reply
 
 _FIELDS = [
     ("expand", field)
@@ -104,20 +104,20 @@ def title_of(repo: str, commit: str) -> str:
 def tree_of(repo: str, ref: str | None, commit: str) -> tuple[Entry, ...]:
     try:
         return _tree(repo, commit)
-    except MissingError as error:
+    except NotFoundError as error:
         branch = None if commit.startswith(ref or "") else ref
         if head_of(repo, branch).commit != commit:
             raise NotFoundError(
                 f"Commit {commit[:12]} of {repo} cannot be listed, and is not the latest of "
-                f"{branch or 'main'}. Name a branch, or check HF_ENDPOINT. ({error.exchange})"
+                f"{branch or 'main'}. Name a branch, or check HF_ENDPOINT. ({error.__notes__[0]})"
             ) from error
     # Some mirrors list only branches. Bytes are still read by commit, so the listing must be its.
     try:
         entries = _tree(repo, branch or "main")
-    except MissingError as error:
+    except NotFoundError as error:
         raise UnsupportedError(
             f"{repo} exists, but its files cannot be listed by commit or by branch. "
-            f"Check HF_ENDPOINT. ({error.exchange})"
+            f"Check HF_ENDPOINT. ({error.__notes__[0]})"
         ) from error
     checks = (partial(_is_in_commit, repo, commit, entry) for entry in entries)
     if not all(run(together(checks, endpoint()))) or head_of(repo, branch).commit != commit:
@@ -144,7 +144,7 @@ def _tree(repo: str, revision: str) -> tuple[Entry, ...]:
 
 async def _is_in_commit(repo: str, commit: str, entry: Entry) -> bool:
     async def attempt() -> bool:
-        reply = await client().look_up(Address(file_url(repo, commit, entry.path)))
+        reply = await client().ask("HEAD", Address(file_url(repo, commit, entry.path)))
         if reply.status == 404:
             return False
         reply.check(repo)
@@ -178,7 +178,7 @@ def _asking(path: str, subject: str) -> Iterator[Iterator[Any]]:
     exchanges: dict[str, str] = {}
 
     async def get(url: str) -> Reply:
-        reply = await client().get(Address(url), _LARGEST_PAGE)
+        reply = await client().ask("GET", Address(url), _LARGEST_PAGE)
         exchanges[url] = f"({reply.exchange})"
         reply.check(subject)
         return reply

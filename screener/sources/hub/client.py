@@ -64,29 +64,22 @@ class Client:
                 pause = self.retries.pause(failures, blip.retry_after)
                 await asyncio.sleep(pause * random.uniform(1.0, 1.5))
 
-    async def get(self, address: Address, most: int, byte_range: str | None = None) -> Reply:
-        """Follows redirects. A body of more than ``most`` bytes is left unread."""
+    async def ask(self, method: str, address: Address, most: int = 0, span: str = "") -> Reply:
+        """A body of more than ``most`` bytes is left unread.
+
+        A GET follows every redirect. A HEAD stops at the one that says where a file's bytes are.
+        """
         for _ in range(_MOST_REDIRECTS):
-            reply = await self._send("GET", address, most, byte_range)
-            if (onward := reply.redirect) is None:
+            reply = await self._send(method, address, most, span)
+            onward = reply.redirect
+            if onward is None or (method == "HEAD" and "/resolve/" not in onward.path):
                 break
             address = onward
         return reply
 
-    async def look_up(self, address: Address) -> Reply:
-        """The headers of a ``/resolve/`` address: the file's hash, and where its bytes are."""
-        for _ in range(_MOST_REDIRECTS):
-            reply = await self._send("HEAD", address, 0, None)
-            if (onward := reply.redirect) is None or "/resolve/" not in onward.path:
-                break
-            address = onward  # The repo was renamed, or a mirror sends us on.
-        return reply
-
-    async def _send(
-        self, method: str, address: Address, most: int, byte_range: str | None
-    ) -> Reply:
+    async def _send(self, method: str, address: Address, most: int, span: str) -> Reply:
         self._refuse_if_closed(address)
-        ranged = {"Range": byte_range, "Accept-Encoding": "identity"} if byte_range else {}
+        ranged = {"Range": f"bytes={span}", "Accept-Encoding": "identity"} if span else {}
         async with asyncio.timeout(self.retries.patience) as deadline:
             response = await _connections().session.request(
                 method,

@@ -3,11 +3,8 @@
 from collections.abc import Iterator, Sequence
 from datetime import UTC, datetime
 from pathlib import PurePosixPath
-from urllib.parse import unquote
 
-from screener.core.errors import NotFoundError
 from screener.core.location import Location
-from screener.core.text import did_you_mean
 from screener.sources.conventions import (
     checkpoints_in,
     folders_to_search,
@@ -27,7 +24,7 @@ from screener.sources.hub.repo_files import HubFolder
 from screener.sources.identity import fingerprint
 from screener.sources.steps import is_save, parse_step, place, pushed_step
 
-__all__ = ["RepoHead", "checkpoints_at", "checkpoints_named", "head_of", "list_org", "list_refs"]
+__all__ = ["Commit", "RepoHead", "checkpoints_at", "head_of", "list_org", "list_refs"]
 
 
 def list_org(org: str, include: Sequence[str] = (), exclude: Sequence[str] = ()) -> list[RepoHead]:
@@ -49,14 +46,11 @@ def list_refs(repo: str, patterns: Sequence[str]) -> dict[str, str]:
     return {name: refs[name] for name in sorted(refs, key=order) if matches([name], patterns)}
 
 
-def checkpoints_at(
-    repo: str, ref: str | None, commit: str, max_bytes: int | None = None, subfolders: bool = True
-) -> Scan:
+def checkpoints_at(repo: str, ref: str | None, commit: str, max_bytes: int | None = None) -> Scan:
     """What one commit holds, for one listing. It gives no dates, so each sighting is dated now."""
-    root = HubFolder.root_of(repo, ref, commit)
-    found = _Commit(repo, ref, commit).sightings(root, "", subfolders)
+    pinned = Commit(repo, ref, commit)
     sightings, skipped = [], {}
-    for each in in_run_order(found):
+    for each in in_run_order(pinned.sightings()):
         if max_bytes is not None and each.size_bytes > max_bytes:
             skipped[each.location.name] = (
                 f"Its weights are {each.size_bytes:,} bytes, past the size cap of {max_bytes:,}."
@@ -64,36 +58,21 @@ def checkpoints_at(
         else:
             sightings.append(each)
     if not sightings and not skipped:
-        skipped[root.name] = "It holds no weights in a format that screener reads."
+        skipped[pinned.root.name] = "It holds no weights in a format that screener reads."
     return Scan(sightings, skipped)
 
 
-def checkpoints_named(repo: str, ref: str | None, inside: str) -> list[Location]:
-    """The model at this place in a repo or, if there is none, all those below it."""
-    ref = unquote(ref) if ref else None
-    head = head_of(repo, ref)
-    commit = _Commit(head.id, ref, head.commit)
-    root = HubFolder.root_of(head.id, ref, head.commit)
-    if (folder := root.find(inside)) is None:
-        above, _, name = inside.rpartition("/")
-        holder = root.find(above)
-        if holder and name in holder.files:
-            return [commit.locate(holder, above, name)]
-        hint = did_you_mean(name, [*holder.folders, *holder.files]) if holder else ""
-        raise NotFoundError(f"{root.name} has no {inside}.{hint or ' Check the name.'}")
-    itself = None in checkpoints_in(folder, inside.rpartition("/")[2])
-    found = [] if itself else in_run_order(commit.sightings(folder, inside, True))
-    return [each.location for each in found] or [commit.locate(folder, inside, None)]
-
-
-class _Commit:
+class Commit:
     def __init__(self, repo: str, ref: str | None, commit: str) -> None:
+        self.root = HubFolder.root_of(repo, ref, commit)
         self._repo = repo
         self._ref = ref
         self._commit = commit
         self._seen_at = datetime.now(UTC)
 
-    def sightings(self, folder: HubFolder, inside: str, descend: bool) -> Iterator[Sighting]:
+    def sightings(self, inside: str = "") -> Iterator[Sighting]:
+        if (folder := self.root.find(inside)) is None:
+            return
         name = inside.rpartition("/")[2]
         held = checkpoints_in(folder, name)
         for file in held:
@@ -106,8 +85,8 @@ class _Commit:
                 complete=has_every_shard(list(weights)),
                 size_bytes=sum(each.size for each in weights.values()),
             )
-        for inner in folders_to_search(folder, name, None in held) if descend else ():
-            yield from self.sightings(folder.folders[inner], f"{inside}/{inner}".lstrip("/"), True)
+        for inner in folders_to_search(folder, name, None in held):
+            yield from self.sightings(f"{inside}/{inner}".lstrip("/"))
 
     def locate(self, folder: HubFolder, inside: str, file: str | None) -> Location:
         within, stage, step = place(PurePosixPath(inside), file)

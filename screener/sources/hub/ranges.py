@@ -60,7 +60,7 @@ class RemoteBytes:
             return self.whole[start:stop]
         address, resolved = await self._address(), self._resolving
         most = self._size if self._size <= _LARGEST_KEPT_WHOLE else stop - start
-        reply = await client().get(address, most, f"bytes={start}-{stop - 1}")
+        reply = await client().ask("GET", address, most, f"{start}-{stop - 1}")
         if reply.status in (200, 206):
             return self._content(reply, start, stop)
         # A CDN's 403 or 404 is about the signature, and says nothing of the repo.
@@ -82,7 +82,7 @@ class RemoteBytes:
         return await asyncio.shield(self._resolving)
 
     async def _resolve(self) -> Address:
-        reply = await client().look_up(Address(self._url))
+        reply = await client().ask("HEAD", Address(self._url))
         reply.check(self._subject)
         return reply.redirect or reply.address
 

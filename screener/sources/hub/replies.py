@@ -30,12 +30,6 @@ class BlipError(SourceUnavailableError):
     """A failure that is worth another try at once."""
 
 
-class MissingError(NotFoundError):
-    """Keeps its evidence, for a caller who knows better what it is that is missing."""
-
-    exchange = ""
-
-
 class Reply:
     def __init__(
         self,
@@ -84,8 +78,7 @@ class Reply:
         if self.status >= 400:
             kind, advice = self._refusal(subject)
             error = kind(f"{advice} ({self.exchange})")
-            if isinstance(error, MissingError):
-                error.exchange = self.exchange
+            error.add_note(self.exchange)  # For a caller who can better say what it means.
             raise error
 
     def _refusal(self, subject: str) -> tuple[type[ScreenerError], str]:
@@ -94,16 +87,16 @@ class Reply:
             fix = "Accept its terms on the Hub, and set HF_TOKEN to that account's."
             return AccessDeniedError, f"{subject} is gated. {fix}"
         if code == "RevisionNotFound":
-            return MissingError, f"{subject}: no such branch, tag or commit. Check the revision."
+            return NotFoundError, f"{subject}: no such branch, tag or commit. Check the revision."
         if code == "EntryNotFound":
-            return MissingError, f"{subject}: no such file on the Hub. Check the name."
+            return NotFoundError, f"{subject}: no such file on the Hub. Check the name."
         if "Invalid credentials" in message:
             return AccessDeniedError, "The Hub rejected the token. Set HF_TOKEN to a valid one."
         if "is disabled" in message:
             return AccessDeniedError, f"{subject} has been disabled on the Hub. Ask its owner."
         if code == "RepoNotFound" or self.status in (401, 404):
             fix = "Check the name, or set HF_TOKEN."
-            return MissingError, f"The Hub has no repo {subject}, or it is private. {fix}"
+            return NotFoundError, f"The Hub has no repo {subject}, or it is private. {fix}"
         if self.status == 407:
             return SourceUnavailableError, "The proxy wants a login. Put one in HTTPS_PROXY's URL."
         if self.status == 403:

@@ -1,20 +1,20 @@
 """A Hub commit's folders and files."""
 
 import hashlib
-import os
 import threading
 from bisect import bisect_right
 from collections.abc import Mapping, Sequence
 from functools import cached_property
+from pathlib import Path
 
 from cachetools import LRUCache
+from huggingface_hub import constants
 
-from screener.core.errors import GoneError, NotFoundError, SourceUnavailableError
-from screener.core.location import Location
+from screener.core.errors import SourceUnavailableError
 from screener.sources.coverage import Coverage
 from screener.sources.files import File, Folder, Span
 from screener.sources.hub.addresses import file_url
-from screener.sources.hub.api import Entry, head_of, tree_of
+from screener.sources.hub.api import Entry, tree_of
 from screener.sources.hub.ranges import RemoteBytes
 from screener.sources.local.disk import read_exactly
 
@@ -29,7 +29,7 @@ _remembering = threading.Lock()
 
 class HubFile(File):
     def __init__(self, repo: str, commit: str, entry: Entry, coverage: Coverage) -> None:
-        self.repo = repo
+        self._repo = repo
         self.name = entry.path.rpartition("/")[2]
         self.size = entry.size
         self.sha256 = entry.sha256
@@ -40,8 +40,8 @@ class HubFile(File):
         self._coverage = coverage
 
     @cached_property
-    def remote(self) -> RemoteBytes:
-        return RemoteBytes(file_url(self.repo, self._commit, self._inside), self.size, self.repo)
+    def _remote(self) -> RemoteBytes:
+        return RemoteBytes(file_url(self._repo, self._commit, self._inside), self.size, self._repo)
 
     def read(self, start: int, stop: int) -> bytes:
         return self.read_spans([(start, stop)])[0]
@@ -54,7 +54,7 @@ class HubFile(File):
             content = super().read_all(limit)
             if not self._has_its_hash(content):
                 raise SourceUnavailableError(
-                    f"{self.name} of {self.repo} does not match its hash. "
+                    f"{self.name} of {self._repo} does not match its hash. "
                     "Try again, and check HF_ENDPOINT and any proxy."
                 )
             if self.size <= _LARGEST_REMEMBERED:
@@ -71,32 +71,30 @@ class HubFile(File):
         kind = "sha1" if len(self._git_hash) == 40 else "sha256"
         return hashlib.new(kind, blob, usedforsecurity=False).hexdigest() == self._git_hash
 
+    def copy_elsewhere(self) -> Path | None:
+        folder = "--".join(["models", *self._repo.split("/")])
+        return Path(constants.HF_HUB_CACHE, folder, "blobs", self.sha256) if self.sha256 else None
+
     def read_spans(self, spans: Sequence[Span]) -> list[bytes]:
         for start, stop in spans:
             self.check_span(start, stop)
         if self.path is not None:
-            return self._read_downloaded(spans)
+            return self._read_downloaded(self.path, spans)
         parts = _plan(spans)
-        fetched = self.remote.fetch(parts)
-        for start, stop in parts if self.remote.whole is None else [(0, self.size)]:
-            self._coverage.add(self._inside, start, stop)
+        fetched = self._remote.fetch(parts)
+        self._coverage.add(self._inside, [(0, self.size)] if self._remote.whole else parts)
         starts = [start for start, _ in parts]
         return [_cut(span, starts, fetched) for span in spans]
 
-    def _read_downloaded(self, spans: Sequence[Span]) -> list[bytes]:
+    def _read_downloaded(self, path: Path, spans: Sequence[Span]) -> list[bytes]:
+        self._coverage.add(self._inside, spans)
         try:
-            descriptor = os.open(str(self.path), os.O_RDONLY)
-            try:
-                read = [read_exactly(descriptor, start, stop) for start, stop in spans]
-            finally:
-                os.close(descriptor)
+            with path.open("rb", buffering=0) as copy:
+                return [read_exactly(copy.fileno(), *span) for span in spans]
         except OSError as error:
             raise SourceUnavailableError(
                 f"The download of {self.name} cannot be read: {error.strerror}. Try again."
             ) from error
-        for start, stop in spans:
-            self._coverage.add(self._inside, start, stop)
-        return read
 
 
 class HubFolder(Folder):
@@ -104,8 +102,8 @@ class HubFolder(Folder):
 
     def __init__(self, name: str, parent: "HubFolder | None", coverage: Coverage) -> None:
         self.name = name
+        self.coverage = coverage
         self._parent = parent
-        self._coverage = coverage
         self._files: dict[str, HubFile] = {}
         self._folders: dict[str, HubFolder] = {}
 
@@ -136,27 +134,11 @@ class HubFolder(Folder):
     def parent(self) -> "HubFolder | None":
         return self._parent
 
-    @property
-    def bytes_read(self) -> int:
-        return self._coverage.total
-
     def find(self, subfolder: str) -> "HubFolder | None":
         folder: HubFolder | None = self
         for name in filter(None, subfolder.split("/")):
             folder = folder.folders.get(name) if folder else None
         return folder
-
-
-def hub_folder(location: Location) -> HubFolder:
-    commit = location.commit or head_of(location.root, location.ref).commit
-    gone = GoneError(f"{location.name} was deleted or made private after it was found.")
-    try:
-        folder = HubFolder.root_of(location.root, location.ref, commit).find(location.subfolder)
-    except NotFoundError as error:
-        raise gone from error
-    if folder is None:
-        raise gone
-    return folder
 
 
 def _plan(spans: Sequence[Span]) -> list[Span]:

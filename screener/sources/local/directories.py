@@ -17,7 +17,14 @@ from screener.sources.conventions import (
     last_written,
     weights_of,
 )
-from screener.sources.discovery import Scan, Sighting, in_run_order, is_wanted, recorded_step
+from screener.sources.discovery import (
+    Scan,
+    Sighting,
+    in_run_order,
+    is_wanted,
+    names_in,
+    recorded_step,
+)
 from screener.sources.files import File
 from screener.sources.identity import companions_of, fingerprint_of, is_self_contained, own_files
 from screener.sources.local.disk import LocalFolder, explain
@@ -26,11 +33,6 @@ from screener.sources.steps import is_save, parse_step, place
 _DEEPEST = 12  # Lightning under a dated sweep folder, the deepest layout known, needs 8.
 # A second write within one tick of a file system's clock (2 s at worst) leaves times unchanged.
 _CLOCK_TICK_NS = 2 * 10**9
-
-
-def discover(path: Path | str, include: Sequence[str] = (), exclude: Sequence[str] = ()) -> Scan:
-    """Every checkpoint in a run, or in a folder of runs."""
-    return DirectoryScanner(path, include, exclude).scan()
 
 
 def local_folder(path: Path | str) -> LocalFolder:
@@ -87,11 +89,7 @@ class _Pass:
 
 
 class DirectoryScanner:
-    """Scans one folder repeatedly, listing only the subfolders in which something has changed.
-
-    A pattern is tried on a checkpoint's path within the folder, on each leading part of that path
-    and on each name in it.
-    """
+    """Scans one folder repeatedly, listing only the subfolders in which something has changed."""
 
     def __init__(
         self, path: Path | str, include: Sequence[str] = (), exclude: Sequence[str] = ()
@@ -172,8 +170,7 @@ class DirectoryScanner:
     def _names(self, path: Path) -> list[str]:
         if not self._include and not self._exclude:
             return []
-        parts = path.relative_to(self._top.path).parts or (path.name,)
-        return [*parts, *("/".join(parts[:end]) for end in range(2, len(parts) + 1))]
+        return names_in("/".join(path.relative_to(self._top.path).parts) or path.name)
 
 
 _NO_LINKS: frozenset[str] = frozenset()

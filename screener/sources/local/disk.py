@@ -104,7 +104,7 @@ class LocalFile(File):
             raise explain(error, self.path) from error
         if len(data) < stop - start:
             raise self._changed()
-        self._coverage.add(str(self.path), start, stop)
+        self._coverage.add(str(self.path), [(start, stop)])
         return data
 
     def verify_unchanged(self) -> None:
@@ -136,18 +136,10 @@ class LocalFolder(Folder):
 
     on_disk = True
 
-    def __init__(
-        self,
-        path: Path,
-        name: str,
-        *,
-        above: "LocalFolder | None" = None,
-        coverage: Coverage | None = None,
-    ) -> None:
+    def __init__(self, path: Path, name: str, coverage: Coverage | None = None) -> None:
         self.path = path
         self.name = name
-        self._above = above
-        self._coverage: Coverage = coverage or (above._coverage if above else Coverage())
+        self.coverage = coverage or Coverage()
 
     @property
     def files(self) -> Mapping[str, LocalFile]:
@@ -159,19 +151,23 @@ class LocalFolder(Folder):
 
     @cached_property
     def parent(self) -> Folder | None:
-        return _Ancestor.above(self)
-
-    @property
-    def bytes_read(self) -> int:
-        return self._coverage.total
+        # A checkpoint may well be readable when the folder above it is not.
+        with suppress(AccessDeniedError):
+            if self.path != self.path.parent:
+                return _Ancestor(self._enclosing)
+        return None
 
     def child(self, name: str) -> "LocalFolder":
-        return LocalFolder(self.path / name, os.path.normpath(f"{self.name}/{name}"), above=self)
+        child = self._beside(self.path / name, name)
+        child._enclosing = self
+        return child
 
     @cached_property
-    def enclosing(self) -> "LocalFolder":
-        name = os.path.normpath(f"{self.name}/..")
-        return self._above or LocalFolder(self.path.parent, name, coverage=self._coverage)
+    def _enclosing(self) -> "LocalFolder":
+        return self._beside(self.path.parent, "..")
+
+    def _beside(self, path: Path, step: str) -> "LocalFolder":
+        return LocalFolder(path, os.path.normpath(f"{self.name}/{step}"), self.coverage)
 
     @cached_property
     def _listing(self) -> tuple[dict[str, LocalFile], list[str]]:
@@ -182,9 +178,7 @@ class LocalFolder(Folder):
                     if entry.is_dir(follow_symlinks=False):
                         folders.append(entry.name)
                     elif (status := _status(entry)) and stat.S_ISREG(status.st_mode):
-                        files[entry.name] = LocalFile(
-                            self.path / entry.name, status, self._coverage
-                        )
+                        files[entry.name] = LocalFile(self.path / entry.name, status, self.coverage)
                     elif status and stat.S_ISDIR(status.st_mode):
                         folders.append(entry.name)
         except OSError as error:
@@ -192,36 +186,16 @@ class LocalFolder(Folder):
         return files, folders
 
 
-class _Ancestor(Folder):
+class _Ancestor(LocalFolder):
     """A folder above a checkpoint: always the nearest one, then on up to the run's root."""
 
     def __init__(self, folder: LocalFolder) -> None:
-        self._folder = folder
-        self.name = folder.name
+        super().__init__(folder.path, folder.name, folder.coverage)
+        self._folder, self._listing = folder, folder._listing
 
-    @classmethod
-    def above(cls, folder: LocalFolder) -> "_Ancestor | None":
-        # A checkpoint may well be readable when the folder above it is not.
-        with suppress(AccessDeniedError):
-            if folder.path != folder.path.parent and folder.enclosing.files is not None:
-                return cls(folder.enclosing)
-        return None
-
-    @property
-    def files(self) -> Mapping[str, File]:
-        return self._folder.files
-
-    @property
-    def folders(self) -> Mapping[str, Folder]:
-        return self._folder.folders
-
-    @property
+    @cached_property
     def parent(self) -> Folder | None:
-        return self._folder.parent if is_inside_run(self._folder.path.name) else None
-
-    @property
-    def bytes_read(self) -> int:
-        return self._folder.bytes_read
+        return self._folder.parent if is_inside_run(self.path.name) else None
 
 
 @lru_cache(maxsize=4096)

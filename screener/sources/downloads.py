@@ -15,12 +15,9 @@ from collections.abc import Collection, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from huggingface_hub import constants
-
 from screener.core.errors import SourceUnavailableError, UnsupportedError
 from screener.core.resources import Resources
 from screener.sources.files import File
-from screener.sources.hub.repo_files import HubFile
 
 _WINDOW = 64 << 20  # Fetched in parallel and then appended, so a file's length is its progress.
 _RESUMABLE_FOR = 24 * 3600.0  # Longer than any backoff between tries.
@@ -31,9 +28,19 @@ log = logging.getLogger(__name__)
 
 
 @contextmanager
-def downloaded(files: list[File], resources: Resources, again: Collection[File]) -> Iterator[None]:
+def keep_local(
+    files: Iterable[File], resources: Resources, again: Collection[File] = ()
+) -> Iterator[None]:
+    """While held, each file has a ``path`` and reads from disk. Costs nothing for local files.
+
+    Those wanted ``again`` stay until ``discard``. Raises UnsupportedError if the files alone are
+    past the cap, and SourceUnavailableError if there is no room just now.
+    """
+    paths = {file: _verified_copy(file) for file in dict.fromkeys(files) if file.path is None}
+    if not paths:
+        yield
+        return
     root = _root(resources)
-    paths = {file: _in_users_cache(file) for file in files}
     entries = {file: root / _entry_name(file) for file, path in paths.items() if path is None}
     spent: list[Path] = []
     holds = ExitStack()
@@ -53,15 +60,17 @@ def downloaded(files: list[File], resources: Resources, again: Collection[File])
             file.path = path
         yield
     finally:
-        for file in files:
+        for file in paths:
             file.path = None
         holds.close()
         _remove_idle(root, (entry for entry in spent if not (entry / "kept").exists()))
 
 
-def remove(files: Iterable[File], resources: Resources) -> None:
-    root = _root(resources)
-    _remove_idle(root, (root / _entry_name(file) for file in files))
+def discard(files: Collection[File], resources: Resources) -> None:
+    """Delete these files' downloads, unless they are in use."""
+    if files:
+        root = _root(resources)
+        _remove_idle(root, (root / _entry_name(file) for file in files))
 
 
 def _root(resources: Resources) -> Path:
@@ -148,14 +157,12 @@ def _download(file: File, entry: Path) -> Path:
     return path
 
 
-def _in_users_cache(file: File) -> Path | None:
-    """huggingface_hub's own copy, only ever read. It checks no hash, so that is done here."""
-    if isinstance(file, HubFile) and file.sha256:
-        repo = "--".join(["models", *file.repo.split("/")])
-        blob = Path(constants.HF_HUB_CACHE, repo, "blobs", file.sha256)
-        with suppress(OSError), blob.open("rb") as content:
+def _verified_copy(file: File) -> Path | None:
+    """Only ever read. huggingface_hub checks no hash of what it downloads, so that is done here."""
+    if copy := file.copy_elsewhere():
+        with suppress(OSError), copy.open("rb") as content:
             if hashlib.file_digest(content, "sha256").hexdigest() == file.sha256:
-                return blob
+                return copy
     return None
 
 

@@ -1,0 +1,38 @@
+"""The kinds of place that hold checkpoints. A new one is a module and a row of ``SOURCES``."""
+
+from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
+from importlib import import_module
+from typing import Protocol, cast
+
+from screener.core.location import Location
+from screener.sources.discovery import Scan
+from screener.sources.files import Folder
+from screener.sources.hub.names import parse_url
+
+
+class Source(Protocol):
+    def find(self, target: str, whole_run: bool) -> list[Location]:
+        """The checkpoints that a target names, oldest first. Empty if there is no such path."""
+
+    def scanner(
+        self, target: str, include: Sequence[str], exclude: Sequence[str]
+    ) -> Callable[[], Scan]:
+        """Each call of it lists every checkpoint below the target, as cheaply as it can."""
+
+    def open_folder(self, location: Location) -> AbstractContextManager[Folder]: ...
+
+
+# By ``Location.source``: the module, imported on first use, and which targets are its own.
+SOURCES: dict[str, tuple[str, Callable[[str], object]]] = {
+    "hub": ("screener.sources.hub.source", parse_url),
+    "dir": ("screener.sources.local.source", lambda anything_else: True),
+}
+
+
+def source_named(name: str) -> Source:
+    return cast(Source, import_module(SOURCES[name][0]))
+
+
+def source_of(target: str) -> Source:
+    return source_named(next(name for name, (_, owns) in SOURCES.items() if owns(target)))
