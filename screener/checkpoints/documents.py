@@ -1,17 +1,18 @@
 """Reads the small JSON and text files that lie beside the weights."""
 
-import json
 from typing import Any
 
 from screener.core.errors import CorruptError
+from screener.core.json_limits import TooLargeError, parse_json
 from screener.sources.files import File, Folder
 
 MAX_DOCUMENT_BYTES = 128_000_000  # Gemma 3's tokenizer.json, among the largest, has 33 MB.
+MAX_TEXT_BYTES = 16_000_000  # The largest SentencePiece and tiktoken files have 5 MB.
 _LFS_POINTER = b"version https://git-lfs"
 
 
-def read_bytes(file: File) -> bytes:
-    data = file.read_all(MAX_DOCUMENT_BYTES)
+def read_bytes(file: File, limit: int = MAX_DOCUMENT_BYTES) -> bytes:
+    data = file.read_all(limit)
     refuse_lfs_pointer(file, data)
     return data
 
@@ -23,7 +24,7 @@ def refuse_lfs_pointer(file: File, start: bytes) -> None:
 
 def read_text(file: File) -> str:
     try:
-        return read_bytes(file).decode("utf-8-sig")
+        return read_bytes(file, MAX_TEXT_BYTES).decode("utf-8-sig")
     except UnicodeDecodeError as error:
         raise CorruptError(f"{file.name} is not UTF-8 text. Save it as UTF-8.") from error
 
@@ -33,8 +34,12 @@ def read_object(folder: Folder, name: str) -> dict[str, Any]:
     if name not in folder.files:
         return {}
     try:
-        document = json.loads(read_text(folder.files[name]))
-    except (ValueError, RecursionError) as error:
+        document = parse_json(read_bytes(folder.files[name]))
+    except TooLargeError as error:
+        raise CorruptError(f"{name} is too large: {error}. Restore or shorten it.") from error
+    except UnicodeDecodeError as error:
+        raise CorruptError(f"{name} is not UTF-8 text. Save it as UTF-8.") from error
+    except ValueError as error:
         raise CorruptError(f"{name} is not valid JSON ({error}). Restore or correct it.") from error
     if not isinstance(document, dict):
         raise CorruptError(f"{name} does not hold a JSON object. Restore or correct it.")

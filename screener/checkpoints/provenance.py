@@ -1,5 +1,6 @@
 """What a checkpoint says about where it came from and how far its training has got."""
 
+import codecs
 import re
 from collections.abc import Iterator
 from contextlib import suppress
@@ -7,8 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path, PurePosixPath
 from typing import Any
 
-from screener.checkpoints.documents import read_object, read_text
+import msgspec
+
+from screener.checkpoints.documents import read_bytes, read_object, read_text
 from screener.core.errors import UnreadableError
+from screener.core.json_limits import parse_json
 from screener.sources.files import Folder
 from screener.sources.hub.names import hub_only
 from screener.sources.steps import is_save
@@ -17,12 +21,20 @@ _CONFIG = "config.json"
 _TRAINER_STATE = "trainer_state.json"
 _TRAINER_SAVE = re.compile(r"(tmp-|last-)?checkpoint([-_]\d+)?")
 _FRONT_MATTER = re.compile(r"\s*---[ \t\r]*\n(.*?)\n---", re.DOTALL)
+_MAX_CARD_ENTRY = 20_000
+_NULL = msgspec.Raw(b"null")
 
 
 @dataclass(frozen=True)
 class Progress:
     step: int | None = None
     finished: bool | None = None
+
+
+class _State(msgspec.Struct):
+    global_step: msgspec.Raw = _NULL
+    max_steps: msgspec.Raw = _NULL
+    stateful_callbacks: msgspec.Raw = _NULL
 
 
 def declared_base(folder: Folder) -> str | None:
@@ -40,13 +52,12 @@ def is_published_base(folder: Folder) -> bool:
     """Whether its card states a licence, as generated stubs do not, and nothing shows a tune."""
     if folder.files.keys() & {_TRAINER_STATE, "training_args.bin", "adapter_config.json"}:
         return False
-    card = _card(folder, "license")
-    return bool(card.get("license")) and not card.get("base_model")
+    return bool(_card(folder, "license")) and not _card(folder, "base_model")
 
 
 def read_progress(folder: Folder) -> Progress:
     """From the files that transformers' Trainer leaves."""
-    state = _object_or_empty(folder, _TRAINER_STATE)
+    state = _trainer_state(folder)
     step, last = state.get("global_step"), state.get("max_steps")
     if type(step) is not int:
         return Progress(finished=True if _is_final_save(folder) else None)
@@ -81,23 +92,28 @@ def _is_fresh(loaded_from: str, folder: Folder) -> bool:
 
 
 def _card_base(folder: Folder) -> object:
-    base = _card(folder, "base_model").get("base_model")
+    base = _card(folder, "base_model")
     # A merge lists several, and none of them is its baseline.
     return base[0] if isinstance(base, list) and len(base) == 1 else base
 
 
-def _card(folder: Folder, key: str) -> dict[Any, Any]:
-    """The model card's front matter; empty unless it mentions this key, which spares an import."""
+def _card(folder: Folder, key: str) -> object:
+    """One key of the model card's front matter. The rest may be megabytes of scores."""
     if "README.md" not in folder.files:
-        return {}
+        return None
     with suppress(UnreadableError):
         header = _FRONT_MATTER.match(read_text(folder.files["README.md"]))
-        if header and key in header[1]:
-            import yaml
+        entry = header and re.search(
+            rf"^[\"']?{key}[\"']? *:.*(?:\n(?![\w\"']).*){{0,100}}", header[1], re.M
+        )
+        if entry and len(entry[0]) < _MAX_CARD_ENTRY:
+            from yaml import YAMLError
 
-            with suppress(yaml.YAMLError, ValueError, RecursionError):
-                return card if isinstance(card := yaml.safe_load(header[1]), dict) else {}
-    return {}
+            from screener.core.userfiles.yaml_loader import parse_yaml
+
+            with suppress(YAMLError):
+                return card.get(key) if isinstance(card := parse_yaml(entry[0]), dict) else None
+    return None
 
 
 def _is_own_name(claim: str, folder: Folder) -> bool:
@@ -120,6 +136,17 @@ def _run_path(path: str) -> tuple[str, ...]:
 
 def _leaf(folder: Folder) -> str:
     return re.split(r"[/:]", folder.name)[-1]
+
+
+def _trainer_state(folder: Folder) -> dict[str, Any]:
+    """Without ``log_history``, which a long run makes too large to parse."""
+    with suppress(UnreadableError, KeyError, ValueError, RecursionError):
+        data = read_bytes(folder.files[_TRAINER_STATE]).removeprefix(codecs.BOM_UTF8)
+        for extension in (b"NaN", b"Infinity"):  # Python writes these, but they are not JSON.
+            data = data.replace(extension, b"0")
+        state = msgspec.json.decode(data, type=_State)
+        return {key: parse_json(bytes(raw)) for key, raw in msgspec.structs.asdict(state).items()}
+    return {}
 
 
 def _was_stopped(state: dict[str, Any]) -> bool:

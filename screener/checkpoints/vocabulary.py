@@ -6,7 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
 
-MAX_TOKENS = 4_000_000  # XLM-V, the largest vocabulary we know of, has 0.9 million.
+MAX_TOKENS = 2_000_000  # XLM-V, the largest vocabulary we know of, has 0.9 million.
+_MAX_CHARACTERS = 10 * MAX_TOKENS
 
 # Byte-level BPE keeps printable Latin-1 bytes, and moves the others to U+0100 and up.
 _UNPRINTABLE = (*range(33), *range(127, 161), 173)
@@ -79,6 +80,8 @@ def build_vocabulary(table: Mapping[int, str], added: Mapping[int, str]) -> Voca
         raise ValueError("it lists no tokens")
     if min(tokens) < 0 or max(tokens) >= MAX_TOKENS:
         raise ValueError(f"it has token ids outside 0 to {MAX_TOKENS:,}")
+    if sum(map(len, tokens.values())) > _MAX_CHARACTERS:
+        raise ValueError(f"its tokens have over {_MAX_CHARACTERS:,} characters in all")
     listing = _list_ordinary(table)
     spelling = max(Spelling, key=lambda mark: listing.count(f"\0{mark}"))
     # GGUF writes runs of SentencePiece's space mark as real spaces.

@@ -12,7 +12,7 @@ from screener.core.errors import UsageError
 from screener.core.location import Location
 from screener.core.text import did_you_mean
 from screener.core.userfiles.documents import read_yaml
-from screener.core.userfiles.schema import Section, validate
+from screener.core.userfiles.schema import Names, Section, validate
 from screener.core.verdicts import Verdict
 from screener.judge.baselines import Baselines
 from screener.judge.entry import Entry
@@ -34,8 +34,8 @@ class Case(Section):
     domain: str | None = None
     finished: bool = False
     params: _Values = Field(default_factory=dict)
-    fires: list[str] = Field(default_factory=list)
-    quiet: list[str] = Field(default_factory=list)
+    fires: Names = ()
+    quiet: Names = ()
 
 
 class _Cases(Section):

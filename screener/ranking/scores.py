@@ -1,25 +1,29 @@
 """Reads real evaluation scores: a table, or what lm-evaluation-harness wrote."""
 
-import json
 import math
 import os
+import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
 from screener.core.errors import UsageError
+from screener.core.json_limits import parse_json
 from screener.core.location import Location
 from screener.core.text import did_you_mean, name_some
-from screener.core.userfiles.documents import read_text
-from screener.core.userfiles.records import Row, read_rows
+from screener.core.userfiles.documents import read_bytes
+from screener.core.userfiles.quantities import parse_number
+from screener.core.userfiles.records import Limit, Row, read_rows
 
 _NAME_COLUMNS = ("checkpoint", "model", "repo", "name")
-_BLANKS = ("", "-", "na", "n/a", "nan", "null")
+_BLANKS = ("", "-", "na", "n/a", "nan", "null", "none", "#n/a", "–", "—")
+_MARKS = re.compile(r"(?P<point>-?[1-9]\d{0,2}\.\d{3})|(?P<comma>[^,]*,[^,.]*)")
 # Given --output_path NAME.json, the harness writes NAME_<date>.json.
 _HARNESS_FILES = ("results*.json", "*_????-??-??T??-??-??*.json")
-_MAX_HARNESS_BYTES = 50_000_000
+_LIMIT = Limit(50_000_000, 200_000, "Keep one row for each checkpoint.")
 
 
 @dataclass(frozen=True)
@@ -75,10 +79,10 @@ def load_scores(path: Path, wanted: str | None = None) -> Scores:
 
 
 def _from_table(path: Path, wanted: str | None) -> Scores:
-    rows = list(read_rows(path))
-    if not rows:
+    rows = read_rows(path, _LIMIT)
+    if (first := next(rows, None)) is None:
         raise UsageError(f"{path} has no rows. Give a checkpoint and its score on each line.")
-    columns = {column.casefold(): column for column in rows[0].values}
+    columns = {column.casefold(): column for column in first.values}
     key = next((columns.pop(name) for name in _NAME_COLUMNS if name in columns), None)
     if key is None:
         raise UsageError(
@@ -88,10 +92,18 @@ def _from_table(path: Path, wanted: str | None) -> Scores:
     column = wanted or columns.get("score") or _only(path, columns.values())
 
     scores: dict[str, float] = {}
-    for row in rows:
+    spellings: dict[str, str] = {}
+    for row in chain([first], rows):
         name, score = row.text(key).strip(), _number(row, column)
+        if spelling := _MARKS.fullmatch(str(row.get(column)).strip()):
+            spellings.setdefault(str(spelling.lastgroup), f"{row.place}: {spelling[0]!r}")
         if name and score is not None and scores.setdefault(name, score) != score:
             raise UsageError(f"{row.place} gives {name} a second score. Keep one.")
+    if len(spellings) > 1:
+        raise UsageError(
+            f"{spellings['point']} may be thousands, since other scores have a decimal comma. "
+            "Write them all with one decimal mark and no separator of thousands."
+        )
     if not scores:
         raise UsageError(f"{path} has no score in its column {column!r}. Fill it, or name another.")
     return Scores(column, scores)
@@ -102,14 +114,9 @@ def _number(row: Row, column: str) -> float | None:
     if text.casefold() in _BLANKS:
         return None
     try:
-        number = float(text.removesuffix("%").replace("−", "-"))
-    except ValueError:
-        number = math.nan
-    if not math.isfinite(number):
-        raise UsageError(
-            f"{row.place}: {text!r:.40} is not a score. Write a number, with a decimal point."
-        )
-    return number / 100 if text.endswith("%") else number
+        return parse_number(text, decimal_comma=row.decimal_comma)
+    except ValueError as error:
+        raise UsageError(f"{row.place}: the score {error}") from error
 
 
 def _from_harness(path: Path, files: list[Path], wanted: str | None) -> Scores:
@@ -117,10 +124,10 @@ def _from_harness(path: Path, files: list[Path], wanted: str | None) -> Scores:
     runs = []
     for file in files:
         try:
-            report = json.loads(read_text(file, _MAX_HARNESS_BYTES))
+            report = parse_json(read_bytes(file, _LIMIT.size))
             date = float(report.get("date", 0))
             runs.append((date, _evaluated_model(report), dict(_harness_scores(report))))
-        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, OverflowError) as error:
             raise UsageError(
                 f"{file} is not a results file of lm-evaluation-harness ({error!r:.80})."
             ) from error

@@ -112,7 +112,7 @@ def test_a_port_alone_stays_on_loopback():
         ("watch:\n- dir: a\n  channel: #math", "channel has no value"),
         ("depth: deep", "'sample', 'embeddings', 'weights' or 'probe'"),
         ("listen: 99999", "expected a port"),
-        ("params: {a: .nan}", "finite number"),
+        ("params: {a: .nan}", "valid number"),
         ("resources: {device: gpu}", "auto, cpu, mps or cuda"),
         ("domain: Math", "cannot name a domain"),
     ],

@@ -13,6 +13,10 @@ from screener.ranking.scores import Scores, load_scores
         "checkpoint,score\norg/a,0.5\norg/b,0.25\n",
         "\ufeffModel;GSM8K\r\n\r\n org/a ;50%\r\norg/b; 0.25\r\norg/c;n/a\r\n",
         "size,name,Score\n7B,org/a,.5\n7B,org/b,2.5e-1\n7B,org/b,0.25",
+        "model;score\norg/a;0,5\norg/b;25,0 %\n",
+        "sep=;\r\nmodel;acc, norm, mean\r\norg/a;0,500\r\norg/b;2,5E-01\r\n",
+        "\ufeffsep=|\nmodel|score\norg/a|0.5\norg/b|0.25\n",
+        'model,score\norg/a,"0,5"\norg/b,"0,250"\n',
     ],
 )
 def test_a_table_as_people_save_it(tmp_path, content):
@@ -23,7 +27,11 @@ def test_a_table_as_people_save_it(tmp_path, content):
 @pytest.mark.parametrize(
     ("content", "words"),
     [
-        ("model;score\na;0,5", "line 2: '0,5' is not a score"),
+        ("model;score\na;good", "line 2: the score 'good' is not a number"),
+        ('model,score\na,"1,234"', "may be a decimal or thousands"),
+        ("model;score\na;987,5\nb;1.234", "line 3: '1.234' may be thousands"),
+        ("sep=;\nmodel;score\na;1;2", "line 3 has 3 fields"),
+        pytest.param("model,score\n" + "\n" * 200_000, "the limit is 200,000", id="long"),
         ("model,math,code\na,1,2", "several scores: math, code"),
         ("a,0.5\nb,0.6", "no column that names the checkpoints"),
         ("model,score\na,1\na,2", "line 3 gives a a second score"),
@@ -35,6 +43,12 @@ def test_an_ambiguous_table_is_refused(tmp_path, content, words):
     (tmp_path / "s.csv").write_text(content)
     with pytest.raises(UsageError, match=words):
         load_scores(tmp_path / "s.csv")
+
+
+@pytest.mark.parametrize("cell", ["1.234,5", "1,234.5", "1 234,5", "1'234.5", "1234,500"])
+def test_separators_of_thousands(tmp_path, cell):
+    (tmp_path / "s.csv").write_text(f"model;elo\na;{cell}\nb;1,250")
+    assert load_scores(tmp_path / "s.csv").by_checkpoint == {"a": 1234.5, "b": 1.25}
 
 
 @pytest.fixture

@@ -13,6 +13,7 @@ from typing import IO, Any, NamedTuple
 
 from screener.core.errors import UsageError
 from screener.core.progress import progress
+from screener.core.userfiles.quantities import parse_number
 from screener.core.userfiles.records import TEXT_COLUMN, Row, read_rows
 
 MAX_GROUPS = 10_000  # Each holds a vector: 330 MB in all at width 4,096.
@@ -134,10 +135,9 @@ def _accuracy(row: Row, label: str) -> float:
     if word in _NO_LABEL:
         return math.nan
     try:
-        value = _WORDS[word] if word in _WORDS else float(word.removesuffix("%"))
+        value = _WORDS[word] if word in _WORDS else parse_number(word, decimal_comma=True)
     except ValueError:
         value = math.nan
-    value /= 100 if word.endswith("%") else 1
     if not 0 <= value <= 1:
         raise UsageError(
             f"{row.place}: {label!r:.40} does not say whether the model was right. Write 1 or 0, "

@@ -24,6 +24,7 @@ from screener.sources.files import File
 
 _ZIP_MAGIC = b"PK\x03\x04"
 _LOCAL_HEADER = struct.Struct("<4s22xHH")
+_DIRECTORY_ENTRY = b"PK\x01\x02"
 _END_RECORD = b"PK\x05\x06"
 _LEGACY_MAGIC = (0x1950A86A20F9469CFC6C).to_bytes(10, "little")
 _LEGACY_COUNT_BYTES = 8
@@ -147,7 +148,10 @@ class _Window(io.RawIOBase):
             return self._head[first:last]
         if first >= (tail_start := self.size - len(self._tail)):
             return self._tail[first - tail_start : last - tail_start]
-        return self.file.read(self.start + first, self.start + last)
+        data = self.file.read(self.start + first, self.start + last)
+        # Before zipfile makes an object of each.
+        limits.enforce(self.file.name, "tensors", data.count(_DIRECTORY_ENTRY), limits.MAX_TENSORS)
+        return data
 
 
 def _members(window: _Window) -> dict[str, zipfile.ZipInfo]:

@@ -4,6 +4,7 @@ import struct
 from dataclasses import dataclass
 from typing import Any
 
+from screener.checkpoints.documents import MAX_TEXT_BYTES
 from screener.checkpoints.formats import limits
 from screener.checkpoints.formats.containers import CutShortError, first_bytes
 from screener.checkpoints.formats.limits import damaged
@@ -53,8 +54,8 @@ def read_header(file: File) -> Header:
             f"{file.name} is big-endian, or of GGUF version {version}. Convert the model again."
         )
     tensor_count, setting_count = cursor.number("Q"), cursor.number("Q")
-    limits.enforce(file.name, "tensors", tensor_count, limits.MAX_TENSORS)
-    limits.enforce(file.name, "settings", setting_count, limits.MAX_TENSORS)
+    limits.enforce(file.name, "tensors", tensor_count, limits.MAX_GGUF_ENTRIES)
+    limits.enforce(file.name, "settings", setting_count, limits.MAX_GGUF_ENTRIES)
     metadata = {cursor.text(): cursor.value(cursor.number("I")) for _ in range(setting_count)}
     entries = [cursor.entry() for _ in range(tensor_count)]
     alignment = metadata.get("general.alignment", _DEFAULT_ALIGNMENT)
@@ -85,7 +86,9 @@ class _Cursor:
         return struct.unpack(f"<{count}{code}", data)
 
     def text(self) -> str:
-        return self.take(int.from_bytes(self.take(8), "little")).decode(errors="replace")
+        data = self.take(int.from_bytes(self.take(8), "little"))
+        # Only an embedded tokenizer.json is longer, and it is not used.
+        return data[:MAX_TEXT_BYTES].decode(errors="replace")
 
     def value(self, kind: int) -> Any:
         if kind == _STRING:
@@ -115,4 +118,6 @@ class _Cursor:
         limits.enforce(name, "bytes of header", self.position, limits.MAX_HEADER_BYTES)
         if self.position > size:
             raise CutShortError(name, f"{size:,} bytes, ending inside the header")
-        self._data += self._file.read(len(self._data), min(2 * self.position, size))
+        self._data += self._file.read(
+            len(self._data), min(2 * self.position, size, limits.MAX_HEADER_BYTES)
+        )

@@ -20,6 +20,7 @@ _INITS_THAT_REWRITE_THE_BASE = ("pissa", "olora", "corda", "astra", "loftq", "lo
 _REPEAT = re.compile(r"[*+?{|]")
 _REPEATED_GROUP = re.compile(r"\)[*+{]")
 _MAX_REPEATS = 4
+_MAX_PATTERNS = 2_000  # One for each matrix of a dense 405B model makes 882.
 
 
 def merges_plainly(config: Config) -> bool:
@@ -34,7 +35,10 @@ def lora_scale(config: Config, module: str, rank: int) -> float | None:
     """None if the config does not tell. The rank comes from the factors, whatever its pattern."""
     alpha = config.get("lora_alpha", 8)
     patterns = config.get("alpha_pattern")
-    for pattern, value in patterns.items() if isinstance(patterns, dict) else ():
+    patterns = patterns if isinstance(patterns, dict) else {}
+    if len(patterns) > _MAX_PATTERNS:
+        return None
+    for pattern, value in patterns.items():
         if (matches := _matches(pattern, module)) is not False:
             alpha = value if matches else None
             break

@@ -7,6 +7,7 @@ nested tuples). So the standard library only splits the opcodes, and this module
 
 import io
 import pickletools
+import sys
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from typing import Any
@@ -38,11 +39,16 @@ class PickleEndedError(Exception):
 def unpickle(file: str, stream: io.BytesIO) -> Any:
     """The next pickle in the stream, made of plain containers and stubs."""
     machine = _Machine()
+    most_steps, most_memory = limits.MAX_PICKLE_STEPS, limits.MAX_PICKLE_MEMORY
     try:
         for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
-            if count > limits.MAX_PICKLE_STEPS:
+            machine.memory += _BYTES_KEPT.get(opcode.name, 8)
+            if type(argument) is str:
+                machine.memory += len(argument) * (1 if argument.isascii() else 4)
+            if count > most_steps or machine.memory > most_memory:
+                limits.enforce(file, "pickle steps", count, most_steps, limits.MERGE_RANKS)
                 limits.enforce(
-                    file, "pickle steps", count, limits.MAX_PICKLE_STEPS, limits.MERGE_RANKS
+                    file, "bytes of objects", machine.memory, most_memory, limits.MERGE_RANKS
                 )
             _STEPS[opcode.name](machine, argument)
         return machine.stack.pop()
@@ -84,14 +90,15 @@ def _key(key: object) -> object:
     """Keys that could be slow to hash are told apart by identity instead."""
     if isinstance(key, str | Stub) or (isinstance(key, int) and key.bit_length() < 64):
         return key
-    return Stub("", "key", (key,))
+    return object()
 
 
 class _Machine:
     def __init__(self) -> None:
         self.stack: list[Any] = []
         self.marks: list[int] = []
-        self.memo: dict[int, Any] = {}
+        self.memory = 0
+        self.memo: list[Any] = []  # A dict would take ten times the memory.
 
     def take(self, count: int) -> list[Any]:
         return [self.stack.pop() for _ in range(count)][::-1]
@@ -103,8 +110,9 @@ class _Machine:
         return values
 
     def remember(self, index: int) -> None:
-        if index > limits.MAX_PICKLE_STEPS:
+        if not 0 <= index <= limits.MAX_PICKLE_STEPS:
             raise ValueError(index)
+        self.memo += [None] * (index + 1 - len(self.memo))
         self.memo[index] = self.stack[-1]
 
     def name(self, module: object, name: object) -> None:
@@ -128,7 +136,11 @@ class _Machine:
     def update(self, flat: list[Any]) -> None:
         target = self.stack[-1]
         items = target.items if isinstance(target, Stub) else target
+        if len(items) + len(flat) // 2 > 2 * limits.MAX_TENSORS:  # Growing, a dict is held twice.
+            raise ValueError(len(flat))
+        before = sys.getsizeof(items)
         items.update(zip(map(_key, flat[::2]), flat[1::2], strict=True))
+        self.memory += sys.getsizeof(items) - before + 8 * len(flat)
 
     def make_dict(self) -> None:
         flat = self.marked()
@@ -170,3 +182,16 @@ _STEPS_BY_NAMES: dict[str, Callable[[_Machine, Any], object]] = {
     "BINPERSID": lambda m, _: m.stack.append(Stub("", "persistent", (m.stack.pop(),))),
 }
 _STEPS = {name: step for names, step in _STEPS_BY_NAMES.items() for name in names.split()}
+# What a step may leave allocated in CPython, where that is more than a pointer.
+_BYTES_KEPT = {
+    name: size
+    for names, size in {
+        _LITERALS: 64,
+        "BININT1 NONE": 8,
+        "MARK BININT BININT2": 40,
+        "TUPLE TUPLE1 TUPLE2 TUPLE3 EMPTY_LIST EMPTY_SET LIST FROZENSET EMPTY_DICT DICT": 72,
+        "REDUCE NEWOBJ NEWOBJ_EX STACK_GLOBAL": 144,
+        "BINPERSID INST OBJ GLOBAL": 240,
+    }.items()
+    for name in names.split()
+}

@@ -1,6 +1,5 @@
 """safetensors: eight bytes of length, a JSON header, then the values with no gaps."""
 
-import json
 import math
 from typing import Any
 
@@ -14,6 +13,7 @@ from screener.checkpoints.formats.containers import (
 from screener.checkpoints.formats.limits import damaged
 from screener.checkpoints.formats.stored import WIDTHS, StoredTensor
 from screener.core.errors import UnsupportedError
+from screener.core.json_limits import TooLargeError, parse_json
 from screener.sources.files import File
 
 LAYOUT = "safetensors"
@@ -62,9 +62,10 @@ def read_slices(file: File) -> tuple[WeightSet, dict[str, tuple[int, ...]]]:
     if body > file.size:
         cut = CutShortError(file.name, f"{file.size:,} bytes, ending inside the header")
         return cut.weights(LAYOUT, file), {}
+    text = start[_LENGTH_BYTES:body]
     if body > len(start):
-        start += file.read(len(start), body)
-    header = _parse_json(file.name, start[_LENGTH_BYTES:body])
+        text += file.read(len(start), body)
+    header = _parse_json(file.name, text)
     metadata = header.pop("__metadata__", None)
     limits.enforce(file.name, "tensors", len(header), limits.MAX_TENSORS)
     tensors = [_tensor(file, body, name, entry) for name, entry in header.items()]
@@ -80,7 +81,7 @@ def read_slices(file: File) -> tuple[WeightSet, dict[str, tuple[int, ...]]]:
 def _corners(file: str, metadata: object) -> dict[str, tuple[int, ...]]:
     if not isinstance(metadata, dict) or _SLICES_KEY not in metadata:
         return {}
-    places = _parse_json(file, str(metadata[_SLICES_KEY]))
+    places = _parse_json(file, str(metadata[_SLICES_KEY]).encode(errors="replace"))
     return {
         name: limits.naturals(file, f"the place of {name}", place.get("saved_offsets"))
         for name, place in places.items()
@@ -88,10 +89,12 @@ def _corners(file: str, metadata: object) -> dict[str, tuple[int, ...]]:
     }
 
 
-def _parse_json(file: str, text: str | bytes) -> dict[str, Any]:
+def _parse_json(file: str, text: bytes) -> dict[str, Any]:
     try:
-        document = json.loads(text)
-    except (ValueError, RecursionError) as error:
+        document = parse_json(text)
+    except TooLargeError as error:
+        raise damaged(file, f"its header is too large: {error}") from error
+    except ValueError as error:
         raise damaged(file, f"its header is not valid JSON ({error})") from error
     if not isinstance(document, dict):
         raise damaged(file, "its header is not a JSON object")

@@ -67,7 +67,16 @@ def combine(layout: str, shards: Sequence[WeightSet], missing: Iterable[str] = (
 
 
 def _read_found(found: dict[str, File | None], read: Reader) -> WeightSet:
-    shards = read_each(read, [file for file in found.values() if file])
+    counts = []
+
+    def read_counted(file: File) -> WeightSet:
+        shard = read(file)
+        counts.append(len(shard.tensors))
+        what = "tensors, with the shards before it"
+        limits.enforce(file.name, what, sum(counts), limits.MAX_TENSORS)
+        return shard
+
+    shards = read_each(read_counted, [file for file in found.values() if file])
     absent = [name for name, file in found.items() if file is None]
     return combine(shards[0].layout if shards else "sharded", shards, absent)
 

@@ -29,4 +29,7 @@ def gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary | None:
         for role, keys in _ROLE_KEYS.items()
     }
     template = str(metadata.get("tokenizer.chat_template", ""))
-    return with_roles(build_vocabulary(table, added), declared, template)
+    try:
+        return with_roles(build_vocabulary(table, added), declared, template)
+    except ValueError:
+        return None

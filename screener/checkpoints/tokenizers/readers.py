@@ -7,7 +7,7 @@ from typing import NamedTuple, TypeVar
 
 import msgspec
 
-from screener.checkpoints.documents import read_bytes, read_text
+from screener.checkpoints.documents import MAX_TEXT_BYTES, read_bytes, read_text
 from screener.checkpoints.vocabulary import MAX_TOKENS, spell_bytes
 from screener.sources.files import File
 
@@ -68,6 +68,7 @@ def read_vocab_json(file: File) -> Pieces:
 def read_vocab_txt(file: File) -> Pieces:
     # Not splitlines(): some pieces are Unicode line separators.
     lines = read_text(file).replace("\r\n", "\n").rstrip("\n").split("\n")
+    _check_count(len(lines))
     return Pieces(dict(enumerate(lines)) if any(lines) else {}, {})
 
 
@@ -87,7 +88,7 @@ def read_tekken(file: File) -> Pieces:
 
 def read_model_file(file: File) -> Pieces:
     """SentencePiece or tiktoken: Llama 2 and Llama 3 both call theirs ``tokenizer.model``."""
-    data = read_bytes(file)
+    data = read_bytes(file, MAX_TEXT_BYTES)
     # The protobuf opens with the tag of its first piece; tiktoken opens with base64.
     return _read_sentencepiece(data) if data.startswith(b"\x0a") else _read_tiktoken(file)
 
@@ -111,6 +112,7 @@ def _read_sentencepiece(data: bytes) -> Pieces:
     # The specs follow the pieces, so a file that was cut between two pieces lacks them.
     if not model.HasField("trainer_spec"):
         raise ValueError("it is not a whole SentencePiece model")
+    _check_count(len(model.pieces))
     kinds = ModelProto.SentencePiece
     special = (kinds.UNKNOWN, kinds.CONTROL, kinds.USER_DEFINED)
     table = {token: str(entry.piece) for token, entry in enumerate(model.pieces)}
@@ -120,7 +122,14 @@ def _read_sentencepiece(data: bytes) -> Pieces:
 
 def _decode(file: File, shape: type[T]) -> T:
     # From bytes, since a detour through str would take a third as long again.
-    return msgspec.json.decode(read_bytes(file).removeprefix(codecs.BOM_UTF8), type=shape)
+    data = read_bytes(file).removeprefix(codecs.BOM_UTF8)
+    _check_count(data.count(b":") + data.count(b"["))  # Every entry that is kept has one of them.
+    return msgspec.json.decode(data, type=shape)
+
+
+def _check_count(entries: int) -> None:
+    if entries > MAX_TOKENS:
+        raise ValueError(f"it has {entries:,} entries, past the limit of {MAX_TOKENS:,}")
 
 
 def _by_id(vocab: dict[str, int]) -> dict[int, str]:

@@ -5,7 +5,9 @@ from collections.abc import Iterable, Mapping
 from dataclasses import replace
 
 from screener.checkpoints.vocabulary import MAX_TOKENS, Role, Vocabulary
+from screener.core.errors import CorruptError
 
+_MAX_SEARCH = 2_500_000_000  # Characters times tokens: 250,000 characters for most tokenizers.
 _JINJA_COMMENT = re.compile(r"\{#.{0,2000}?#\}", re.DOTALL)
 # A placeholder's row is replaced by image or audio features, so it rightly never trains.
 _MEDIA = re.compile(r"image|img|vision|video|audio", re.IGNORECASE)
@@ -26,6 +28,11 @@ def with_roles(
 
 def _template_tokens(vocabulary: Vocabulary, template: str) -> list[int]:
     """The added tokens that the template spells out. It is searched, never rendered."""
+    if len(template) * max(len(vocabulary.added), 10_000) > _MAX_SEARCH:
+        raise CorruptError(
+            f"The chat template has {len(template):,} characters, too many to search for "
+            f"{len(vocabulary.added):,} added tokens. Restore the tokenizer's files."
+        )
     template = _JINJA_COMMENT.sub("", template)
     pieces = ((token, vocabulary.tokens[token].strip()) for token in sorted(vocabulary.added))
     # Added words and runs of spaces would match the template's own code.

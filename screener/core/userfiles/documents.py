@@ -1,6 +1,7 @@
 """Reads text and YAML files, and words what is wrong with them."""
 
-from collections.abc import Hashable, Iterator
+import re
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ from typing import Any
 import yaml
 
 from screener.core.errors import UsageError
+from screener.core.userfiles.yaml_loader import parse_yaml
 
 ENCODING = "utf-8-sig"
 MAX_DOCUMENT_BYTES = 1_000_000
@@ -23,33 +25,24 @@ def explain_read_errors(path: Path) -> Iterator[None]:
         raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
 
 
-def read_text(path: Path, limit: int = MAX_DOCUMENT_BYTES) -> str:
+def read_bytes(path: Path, limit: int) -> bytes:
+    with explain_read_errors(path), path.open("rb") as file:
+        if len(data := file.read(limit + 1)) > limit:  # A pipe or a device states no size.
+            raise UsageError(f"{path} is too large; the limit is {limit:,} bytes. Shorten it.")
+        return data
+
+
+def read_text(path: Path) -> str:
     with explain_read_errors(path):
-        if (size := path.stat().st_size) > limit:
-            raise UsageError(f"{path} is {size:,} bytes; the limit is {limit:,}. Shorten it.")
-        return path.read_text(encoding=ENCODING)
+        return re.sub(r"\r\n?", "\n", read_bytes(path, MAX_DOCUMENT_BYTES).decode(ENCODING))
 
 
 def read_yaml(path: Path) -> Any:
     """The file's one document; None if it is empty."""
     try:
-        return yaml.load(read_text(path), _StrictLoader)
+        return parse_yaml(read_text(path))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
         raise UsageError(f"{path}{line}: {error.problem}. Correct the YAML there.") from error
-    except (yaml.YAMLError, ValueError, RecursionError) as error:
+    except yaml.YAMLError as error:
         raise UsageError(f"{path} is not valid YAML: {error}") from error
-
-
-class _StrictLoader(yaml.SafeLoader):
-    """Refuses a repeated key, where PyYAML would silently drop the first value."""
-
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Hashable, Any]:
-        seen = set()
-        for key, _ in node.value:
-            if isinstance(key, yaml.ScalarNode):
-                if key.value in seen:
-                    problem = f"the key {key.value!r} appears twice"
-                    raise yaml.MarkedYAMLError(problem=problem, problem_mark=key.start_mark)
-                seen.add(key.value)
-        return super().construct_mapping(node, deep)

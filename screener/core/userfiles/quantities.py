@@ -1,9 +1,13 @@
-"""Durations and sizes, as people type them."""
+"""Numbers, durations and sizes, as people type them."""
 
+import math
 import re
+from contextlib import suppress
 from datetime import timedelta
 
 _NUMBER = r"\d+(?:\.\d+)?|\.\d+"
+_THOUSANDS = r"[-+]?[1-9]\d{{0,2}}(?:{}\d{{3}})+"
+_MILLIONS = r"[-+]?[1-9]\d{0,2}(?:,\d{3}){2,}"
 _DURATION_PART = rf"({_NUMBER})\s*([A-Za-z]+)\s*"
 _SECONDS = {
     spelling: seconds
@@ -53,3 +57,19 @@ def spell_duration(duration: timedelta) -> str:
     seconds = max(duration.total_seconds(), 0)
     unit = next((unit for unit in "dhm" if seconds >= 2 * _SECONDS[unit]), "s")
     return f"{seconds / _SECONDS[unit]:.0f}{unit}"
+
+
+def parse_number(typed: str, *, decimal_comma: bool = False) -> float:
+    """``0.5``, ``0,5``, ``50%`` or ``1,234.5``. ``decimal_comma`` settles what ``1,234`` is."""
+    text = re.sub(r"(?<=\d)[\s'\u2019](?=\d{3}\b)|\s+(?=%)", "", typed.strip().replace("−", "-"))
+    digits = text.removesuffix("%")
+    if re.fullmatch(_THOUSANDS.format(",") + r"\.\d*|" + _MILLIONS, digits):
+        digits = digits.replace(",", "")
+    elif re.fullmatch(_THOUSANDS.format(r"\.") + r",\d*", digits):
+        digits = digits.replace(".", "")
+    elif re.fullmatch(_THOUSANDS.format(","), digits) and not decimal_comma:
+        raise ValueError(f"{typed!r} may be a decimal or thousands. Write it with a decimal point.")
+    with suppress(ValueError):
+        if math.isfinite(number := float(digits.replace(",", "."))):
+            return number / 100 if text.endswith("%") else number
+    raise ValueError(f"{typed!r:.40} is not a number. Write one such as 0.5.")

@@ -8,7 +8,7 @@ import unicodedata
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from itertools import chain
+from itertools import chain, repeat
 from pathlib import Path
 from typing import IO, Any
 
@@ -18,6 +18,7 @@ from screener.core.userfiles.documents import ENCODING, explain_read_errors
 
 TEXT_COLUMN = "text"
 MAX_RECORD_CHARACTERS = 10_000_000  # Several long novels.
+MAX_COLUMNS = 10_000
 _DELIMITERS = ",;\t"
 _PARQUET_BATCH = 1024
 _ROW_SIZES = """
@@ -33,6 +34,8 @@ class Row:
     """For messages: ``heldout.csv, line 7``."""
     values: Mapping[str, Any]
     """By column. A line of a .txt file has the one column ``text``."""
+    decimal_comma: bool = False
+    """Spreadsheets separate cells with semicolons where the comma is the decimal mark."""
 
     @property
     def number(self) -> int:
@@ -146,33 +149,52 @@ def _read_jsonl(path: Path) -> Iterator[Row]:
 def _read_csv(path: Path) -> Iterator[Row]:
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD_CHARACTERS))
     with path.open(encoding=ENCODING) as file:
-        records = _csv_records(path, _lines(path, file))
+        delimiter, lines = _find_delimiter(_lines(path, file))
+        records = _csv_records(path, lines, delimiter)
         place, header = next(records, ("", []))
+        if (width := len(header)) > MAX_COLUMNS:
+            raise UsageError(f"{place} has over {MAX_COLUMNS:,} columns. Leave some out.")
         header = [name.strip() for name in header]
         if repeated := [name for name, n in Counter(header).items() if name and n > 1]:
             raise UsageError(f"{place} names the column {repeated[0]!r} twice. Rename one.")
-        width = len(header)
+        blank = dict.fromkeys(filter(None, header), "")
         for place, cells in records:
             if any(cell.strip() for cell in cells[width:]):
                 raise UsageError(
                     f"{place} has {len(cells)} fields, but the header has {width}. Put the header "
-                    "on the first line, and quote any text that holds a comma."
+                    f"on the first line, and quote any text that holds {delimiter!r}."
                 )
-            cells += [""] * (width - len(cells))
-            yield Row(place, {n: cell for n, cell in zip(header, cells, strict=False) if n})
+            values = {name: cell for name, cell in zip(header, cells, strict=False) if name}
+            yield Row(place, blank | values, decimal_comma=delimiter == ";")
 
 
-def _csv_records(path: Path, lines: Iterator[str]) -> Iterator[tuple[str, list[str]]]:
-    """Records that are not blank. Spreadsheets write commas, semicolons or tabs, by locale."""
-    opening = []
-    for line in lines:
-        opening.append(line)
-        if line.strip(_DELIMITERS + " \n"):
-            break
-    delimiter = max(_DELIMITERS, key="".join(opening[-1:]).count)
-    reader = csv.reader(chain(opening, lines), delimiter=delimiter, strict=True)
+def _find_delimiter(lines: Iterator[str]) -> tuple[str, Iterator[str]]:
+    """Spreadsheets write commas, semicolons or tabs, by locale, and Excel obeys a ``sep=`` line."""
+    filled = ((n, line) for n, line in enumerate(lines) if line.strip(_DELIMITERS + " \n"))
+    skipped, first = next(filled, (0, ""))
+    if stated := re.fullmatch(r'"?sep=([^"\n])"?[,;\s]*', first, re.IGNORECASE):
+        return stated[1], chain(repeat("", skipped + 1), lines)
+    unquoted = re.sub(r'"[^"]*"', "", first)
+    return max(_DELIMITERS, key=unquoted.count), chain(repeat("", skipped), [first], lines)
+
+
+def _csv_records(
+    path: Path, lines: Iterator[str], delimiter: str
+) -> Iterator[tuple[str, list[str]]]:
+    """Records that are not blank."""
+    length = 0
+
+    def counted(line: str) -> str:
+        nonlocal length
+        length += len(line)  # Quotation marks let one record run over any number of lines.
+        if length > MAX_RECORD_CHARACTERS:
+            raise csv.Error(f"a row has over {MAX_RECORD_CHARACTERS:,} characters")
+        return line
+
+    reader = csv.reader(map(counted, lines), delimiter=delimiter, strict=True)
     try:
         for cells in reader:
+            length = 0
             if any(cell.strip() for cell in cells):
                 yield f"{path}, line {reader.line_num}", cells
     except csv.Error as error:

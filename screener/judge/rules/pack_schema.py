@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, FiniteFloat, field_validator
 
-from screener.core.userfiles.schema import Section, validate
+from screener.core.userfiles.schema import Names, Section, Texts, validate
 from screener.core.verdicts import Severity
 
 MAX_RULES = 500
@@ -18,7 +18,7 @@ class _Rule(Section):
     causes: str = ""
     advice: str = ""
     in_a_row: Annotated[int, Field(ge=1, strict=True)] = 1
-    unless: list[str] = Field(default_factory=list)
+    unless: Names = ()
     enabled: bool = True
 
     @field_validator("when", mode="before")
@@ -28,34 +28,20 @@ class _Rule(Section):
             return str(when)
         return when.strip().rstrip(";") if isinstance(when, str) else when
 
-    @field_validator("unless", mode="before")
-    @classmethod
-    def _one_or_many(cls, value: Any) -> Any:
-        return _listed(value)
-
 
 class _Pack(Section):
-    extends: list[str] = Field(default_factory=list)
-    domains: list[str] = Field(default_factory=list)
+    extends: Texts = ()
+    domains: Names = ()
     params: dict[str, FiniteFloat] = Field(default_factory=dict)
     rules: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_RULES)
 
-    @field_validator("extends", "domains", mode="before")
-    @classmethod
-    def _one_or_many(cls, value: Any) -> Any:
-        return _listed(value)
-
 
 def checked_pack(document: Any, where: str) -> dict[str, Any]:
-    return validate(_Pack, _without_blanks(document), where).model_dump()
+    return validate(_Pack, _without_blanks(document), where).model_dump(mode="json")
 
 
 def checked_rule(inherited: dict[str, Any], fields: dict[str, Any], where: str) -> dict[str, Any]:
     return validate(_Rule, inherited | _without_blanks(fields), where).model_dump()
-
-
-def _listed(value: Any) -> Any:
-    return [value] if isinstance(value, str) else value
 
 
 def _without_blanks(section: Any) -> Any:
