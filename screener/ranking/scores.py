@@ -3,6 +3,7 @@
 import math
 import os
 import re
+import unicodedata
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
@@ -46,7 +47,9 @@ class Scores:
         for name in self.by_checkpoint:
             if key := in_full.get(name) or in_full.get(os.path.realpath(name)):
                 matched[key] = name
-            elif len(keys := owners[name.casefold().rstrip("/")]) == 1:
+            elif (
+                len(keys := owners[unicodedata.normalize("NFC", name).casefold().rstrip("/")]) == 1
+            ):
                 abridged[min(keys)] = name
         return abridged | matched
 
@@ -62,7 +65,7 @@ def _spellings(location: Location) -> list[str]:
 
 def _endings(location: Location) -> list[str]:
     """Tables leave a shared folder or org out of names, and the Hub ignores their case."""
-    parts = location.name.casefold().split("/")
+    parts = unicodedata.normalize("NFC", location.name).casefold().split("/")
     return ["/".join(parts[start:]) for start in range(len(parts))]
 
 

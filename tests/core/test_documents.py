@@ -57,6 +57,10 @@ def test_a_switch_takes_any_word_for_off(tmp_path, typed):
     assert read(tmp_path, f"enabled: {typed}").enabled is False
 
 
+def test_no_break_spaces_from_a_web_page(tmp_path):
+    assert read(tmp_path, "include:\n\xa0\xa0-\xa0a*\nunless:\xa0b").include == ("a*",)
+
+
 def test_aliases_and_merges_still_work(tmp_path):
     assert read(tmp_path, "params: {<<: &a {x: 1, y: 1}, y: 2}").params == {"x": 1, "y": 2}
 
@@ -96,7 +100,8 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
         ("a: é".encode("utf-16"), "Save it as UTF-8"),
         ("a: é".encode("cp1252"), "Save it as UTF-8"),
         (b"a: 1\nb: 2\na: 3", "line 3: the key 'a' appears twice"),
-        (b"a:\n\tb: 1", "line 2"),
+        (b"a:\n\tb: 1", "line 2.*not tabs"),
+        (b"a: *-chat", "Quote a value"),
         (b"a: !!python/object/apply:os.getcwd []", "constructor"),
         (b"#" * 1_000_001, "the limit is"),
         (b"[" * 5000, "not valid YAML"),
@@ -106,7 +111,7 @@ def test_a_file_saved_on_windows_reads_the_same(tmp_path):
         (aliases("{{<<: [{}]}}").encode(), "counting what each alias repeats"),
         (b"a: &a " + b"x" * 20_000 + b"\nb: [" + b"*a," * 1000 + b"]", "each alias repeats"),
     ],
-    ids=range(12),
+    ids=range(13),
 )
 def test_a_bad_file_is_refused_with_its_cause(tmp_path, content, words):
     (tmp_path / "a.yaml").write_bytes(content)

@@ -3,7 +3,7 @@ import pytest
 
 from screener.core.errors import UsageError
 from screener.core.userfiles import records
-from screener.core.userfiles.records import read_rows, read_texts
+from screener.core.userfiles.records import Limit, read_rows, read_texts
 
 TEXTS = ["Café, s'il vous plaît", '  say "no"; then stop']
 CSV = 'id,text\n1,"Café, s\'il vous plaît"\n2,"  say ""no""; then stop"\n'
@@ -73,3 +73,30 @@ def test_a_line_past_the_limit_is_refused(tmp_path):
     (tmp_path / "a.txt").write_text("x" * (records.MAX_RECORD_CHARACTERS + 1))
     with pytest.raises(UsageError, match="line of over 10,000,000"):
         list(read_texts(tmp_path / "a.txt"))
+
+
+@pytest.mark.parametrize(
+    ("rows", "words"),
+    [
+        ("SELECT 'a' AS text FROM range(1001)", "has 1,001 lines"),
+        ("SELECT repeat('a', 1000) AS text FROM range(1000)", "has 1,000,000 bytes"),
+    ],
+)
+def test_parquet_is_limited_by_what_it_unpacks_to(tmp_path, rows, words):
+    duckdb.connect().execute(f"COPY ({rows}) TO '{tmp_path}/a.parquet'")
+    with pytest.raises(UsageError, match=words):
+        next(read_rows(tmp_path / "a.parquet", Limit(100_000, 1000, "")))
+
+
+@pytest.mark.parametrize(
+    ("content", "words"),
+    [
+        ("a," * 10_001, "10,000 columns"),
+        ('text\n"\n' + ('",' + "a" * 10**5 + ',"\n') * 101, "a row has over"),
+    ],
+    ids=["columns", "row"],
+)
+def test_an_endless_csv_row_is_refused(tmp_path, content, words):
+    (tmp_path / "a.csv").write_text(content)
+    with pytest.raises(UsageError, match=words):
+        next(read_rows(tmp_path / "a.csv"))

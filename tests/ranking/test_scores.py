@@ -120,3 +120,8 @@ def test_a_name_may_be_a_path_or_an_ending_that_only_one_checkpoint_has(tmp_path
         local[2].key: "step-2",
         hub.key: "org/model",
     }
+
+
+def test_a_name_matches_however_its_accents_are_composed():
+    location = Location("dir", "/runs/cafe\u0301", "runs/cafe\u0301", "/runs", "runs")
+    assert Scores("acc", {"caf\xe9": 1.0}).match([location]) == {location.key: "caf\xe9"}

@@ -7,8 +7,8 @@ from screener.core.errors import CorruptError, UnsupportedError
 MAX_HEADER_BYTES = 100_000_000  # The safetensors library's own limit.
 MAX_TENSORS = 500_000  # A trillion-parameter mixture of experts with scales has under 300,000.
 MAX_NAME_LENGTH = 1_000  # Names under three nested wrappers stay below 300 characters.
-MAX_PICKLE_STEPS = 20_000_000  # A tensor takes about 30, and a distributed chunk about 50.
-MAX_PICKLE_MEMORY = 700_000_000  # In bytes. A distributed chunk takes under 2,000.
+MAX_PICKLE_STEPS = 20_000_000  # A tensor takes about 30, and a distributed chunk about 70.
+MAX_PICKLE_MEMORY = 650_000_000  # In bytes. A distributed chunk takes about 2,100.
 MAX_GGUF_ENTRIES = 100_000  # It fuses experts, so the largest models have about 2,000 tensors.
 MAX_LIST_ITEMS = 4_000_000  # GGUF lists tokens, their types and merges: about a million in all.
 MAX_SHARDS = 100_000  # The largest models have a few hundred files, or one for each GPU.

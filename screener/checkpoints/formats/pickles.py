@@ -42,7 +42,7 @@ def unpickle(file: str, stream: io.BytesIO) -> Any:
     most_steps, most_memory = limits.MAX_PICKLE_STEPS, limits.MAX_PICKLE_MEMORY
     try:
         for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
-            machine.memory += _BYTES_KEPT.get(opcode.name, 8)
+            machine.memory += _BYTES_KEPT.get(opcode.name, 0)
             if type(argument) is str:
                 machine.memory += len(argument) * (1 if argument.isascii() else 4)
             if count > most_steps or machine.memory > most_memory:
@@ -139,8 +139,9 @@ class _Machine:
         if len(items) + len(flat) // 2 > 2 * limits.MAX_TENSORS:  # Growing, a dict is held twice.
             raise ValueError(len(flat))
         before = sys.getsizeof(items)
-        items.update(zip(map(_key, flat[::2]), flat[1::2], strict=True))
-        self.memory += sys.getsizeof(items) - before + 8 * len(flat)
+        keys = [_key(key) for key in flat[::2]]
+        items.update(zip(keys, flat[1::2], strict=True))
+        self.memory += sys.getsizeof(items) - before + 16 * sum(type(k) is object for k in keys)
 
     def make_dict(self) -> None:
         flat = self.marked()
@@ -182,15 +183,15 @@ _STEPS_BY_NAMES: dict[str, Callable[[_Machine, Any], object]] = {
     "BINPERSID": lambda m, _: m.stack.append(Stub("", "persistent", (m.stack.pop(),))),
 }
 _STEPS = {name: step for names, step in _STEPS_BY_NAMES.items() for name in names.split()}
-# What a step may leave allocated in CPython, where that is more than a pointer.
+# What a step may leave allocated in CPython, beside one pointer.
 _BYTES_KEPT = {
     name: size
     for names, size in {
-        _LITERALS: 64,
-        "BININT1 NONE": 8,
-        "MARK BININT BININT2": 40,
-        "TUPLE TUPLE1 TUPLE2 TUPLE3 EMPTY_LIST EMPTY_SET LIST FROZENSET EMPTY_DICT DICT": 72,
-        "REDUCE NEWOBJ NEWOBJ_EX STACK_GLOBAL": 144,
+        _LITERALS: 56,
+        "BININT1 NONE": 0,
+        "MARK BININT BININT2": 32,
+        "TUPLE TUPLE1 TUPLE2 TUPLE3 EMPTY_LIST EMPTY_SET LIST FROZENSET EMPTY_DICT DICT": 64,
+        "REDUCE NEWOBJ NEWOBJ_EX STACK_GLOBAL": 136,
         "BINPERSID INST OBJ GLOBAL": 240,
     }.items()
     for name in names.split()

@@ -13,6 +13,11 @@ from screener.core.userfiles.yaml_loader import parse_yaml
 
 ENCODING = "utf-8-sig"
 MAX_DOCUMENT_BYTES = 1_000_000
+_HINTS = {
+    "'\\t'": "Indent with spaces, not tabs.",
+    "undefined alias": "Quote a value that starts with *.",
+    "scanning an alias": "Quote a value that starts with *.",
+}
 
 
 @contextmanager
@@ -43,6 +48,10 @@ def read_yaml(path: Path) -> Any:
         return parse_yaml(read_text(path))
     except yaml.MarkedYAMLError as error:
         line = f", line {error.problem_mark.line + 1}" if error.problem_mark else ""
-        raise UsageError(f"{path}{line}: {error.problem}. Correct the YAML there.") from error
+        hints = (
+            hint for sign, hint in _HINTS.items() if sign in f"{error.context} {error.problem}"
+        )
+        advice = next(hints, "Correct the YAML there.")
+        raise UsageError(f"{path}{line}: {error.problem}. {advice}") from error
     except yaml.YAMLError as error:
         raise UsageError(f"{path} is not valid YAML: {error}") from error

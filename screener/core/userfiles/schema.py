@@ -40,6 +40,11 @@ def _one_name(name: str) -> str:
     return name
 
 
+def _not_a_truth(value: object) -> object:
+    return str(value).lower() if isinstance(value, bool) else value
+
+
+Whole = Annotated[int, BeforeValidator(_not_a_truth)]
 Text = Annotated[str, StringConstraints(strip_whitespace=True, min_length=1)]
 Texts = Annotated[tuple[Text, ...], BeforeValidator(_listed)]
 Names = Annotated[tuple[Annotated[Text, AfterValidator(_one_name)], ...], BeforeValidator(_listed)]

@@ -1,18 +1,21 @@
 """YAML without its surprises: no guessed types, no repeated keys and no endless aliases."""
 
 import math
+import re
 from contextlib import suppress
 from typing import Any
 
 import yaml
 
-MAX_VALUES = 100_000  # A policy with the most rules allowed has under 10,000.
+MAX_VALUES = 100_000  # A policy with the most rules allowed has about 10,000.
 _CHARACTERS_PER_VALUE = 100
 _TAG = "tag:yaml.org,2002:"
 
 
 def parse_yaml(text: str) -> Any:
     """Raises yaml.YAMLError, whatever is wrong."""
+    # Text pasted from a web page has no-break spaces where YAML needs plain ones.
+    text = re.sub(r"(?m)(?:^|(?<=[:,-]))[ \xa0]+", lambda gap: " " * len(gap[0]), text)
     try:
         return yaml.load(text, _Loader)
     except (ValueError, LookupError, AttributeError) as error:

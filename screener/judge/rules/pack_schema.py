@@ -4,7 +4,7 @@ from typing import Annotated, Any
 
 from pydantic import Field, FiniteFloat, field_validator
 
-from screener.core.userfiles.schema import Names, Section, Texts, validate
+from screener.core.userfiles.schema import Names, Section, Texts, Whole, validate
 from screener.core.verdicts import Severity
 
 MAX_RULES = 500
@@ -17,7 +17,7 @@ class _Rule(Section):
     message: str = ""
     causes: str = ""
     advice: str = ""
-    in_a_row: Annotated[int, Field(ge=1, strict=True)] = 1
+    in_a_row: Annotated[Whole, Field(ge=1)] = 1
     unless: Names = ()
     enabled: bool = True
 
