@@ -14,6 +14,7 @@ from typing import Any
 
 from screener.checkpoints.formats import limits
 
+_MAX_PAIRS = 1_000_000  # In one dict, which is held twice as it grows.
 _LITERALS = (
     "INT BININT BININT1 BININT2 LONG LONG1 LONG4 FLOAT BINFLOAT STRING BINSTRING SHORT_BINSTRING "
     "UNICODE BINUNICODE BINUNICODE8 SHORT_BINUNICODE BINBYTES BINBYTES8 SHORT_BINBYTES BYTEARRAY8 "
@@ -136,7 +137,7 @@ class _Machine:
     def update(self, flat: list[Any]) -> None:
         target = self.stack[-1]
         items = target.items if isinstance(target, Stub) else target
-        if len(items) + len(flat) // 2 > 2 * limits.MAX_TENSORS:  # Growing, a dict is held twice.
+        if len(items) + len(flat) // 2 > _MAX_PAIRS:
             raise ValueError(len(flat))
         before = sys.getsizeof(items)
         keys = [_key(key) for key in flat[::2]]
