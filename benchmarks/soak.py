@@ -37,8 +37,7 @@ STORE, LOG, JOURNAL, BACKUP = (
 )
 OUTPUT = Path("daemon.log")
 STEPS = 4  # In each run. The last of every other run holds a NaN.
-BACKLOG = 3
-LONGEST_LIFE = 1.0  # Seconds: a start, and a few checkpoints.
+LONGEST_LIFE = 1.2  # Seconds: a start, and a few checkpoints.
 LONGEST_WRITE = 0.02
 FAILURES = (
     "Results lost",
@@ -87,25 +86,19 @@ class Training:
 
     def __init__(self) -> None:
         self.expected: dict[str, str] = {}
-        self._waiting: set[str] = set()
 
-    def save(self, backlog: int) -> None:
-        while len(self._waiting) < backlog:
+    def save(self, count: int) -> None:
+        for _ in range(count):
             run, step = divmod(len(self.expected), STEPS)
             broken = run % 2 == 0 and step == STEPS - 1
-            folder = str(write_checkpoint(f"runs/run-{run}", step + 1, nan=broken))
-            self.expected[folder] = "critical" if broken else "ok"
-            self._waiting.add(folder)
+            folder = write_checkpoint(f"runs/run-{run}", step + 1, nan=broken)
+            self.expected[str(folder)] = "critical" if broken else "ok"
 
-    def rotate(self) -> None:
-        logged = re.findall(r"(runs/\S+): (?:ok|critical)", OUTPUT.read_text())
-        for folder in self._waiting.intersection(logged):
-            shutil.rmtree(folder)
-            self._waiting.remove(folder)
-
-    def forget(self, oldest: int) -> None:
-        """A kill between a commit and its log line leaves a checkpoint that is never logged."""
-        self._waiting.difference_update(list(self.expected)[:-oldest])
+    def rotate(self) -> int:
+        logged = set(re.findall(r"(runs/\S+): (?:ok|critical)", OUTPUT.read_text()))
+        for folder in logged:
+            shutil.rmtree(folder, ignore_errors=True)
+        return len(logged)
 
 
 def await_write(count: int) -> None:
@@ -131,13 +124,13 @@ def tear() -> bool:
 def kills(count: int, chance: random.Random) -> Counter[str]:
     tally, training = Counter(dict.fromkeys(("Kills", *FAILURES), 0)), Training()
     one_pass()
+    training.save(STEPS)
     with FakeSlack() as receiver:
         os.environ.update(receiver.json_environment)
         for number in range(count):
-            training.save(BACKLOG)
             pid = start_daemon()
             if number % 2:
-                await_write(chance.randint(1, 10))
+                await_write(chance.randint(1, 14))
             time.sleep(chance.uniform(0, LONGEST_WRITE if number % 2 else LONGEST_LIFE))
             os.kill(pid, signal.SIGKILL)
             tally["Kills"] += 1
@@ -149,8 +142,8 @@ def kills(count: int, chance: random.Random) -> Counter[str]:
                 tally["Kills after which blocks were torn on purpose"] += tear()
             tally["Errors logged"] += len(errors := re.findall(" error .*", OUTPUT.read_text()))
             print(*errors, sep="\n", end="", file=sys.stderr)
-            training.rotate()
-            training.forget(3 * BACKLOG)
+            # Some more than were screened, so that the daemon is never out of work.
+            training.save(training.rotate() + (number % 4 == 0))
         one_pass()
     stored = query("SELECT checkpoint, verdict FROM checkpoints")
     broken = {name for name, verdict in training.expected.items() if verdict == "critical"}
