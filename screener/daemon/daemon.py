@@ -25,7 +25,7 @@ from screener.daemon.lock import sole_daemon
 from screener.daemon.polling import FolderPoller, Poller
 from screener.daemon.watchdog import PATIENCE, Routine, Task, Watchdog
 from screener.daemon.watches import Watch
-from screener.db import queue, watched
+from screener.db import backups, queue, watched
 from screener.db.database import Database
 from screener.measure.cluster import ClusterMeasurer
 
@@ -33,6 +33,7 @@ log = logging.getLogger(__name__)
 
 # All in seconds.
 _ALARM_EVERY, _MAIL_EVERY, _REVIEW_EVERY, _HOUR = 1.0, 15.0, 30.0, 3600.0
+_BACKUP_CHECK_EVERY = 60.0
 # Long enough for a backup or a notebook to let go of the store.
 _TOLERANCE = 120.0
 # A cluster shows nothing of a measurement until it ends, and a large one can take hours.
@@ -191,6 +192,8 @@ class Daemon:
         review_every = max(min(quickest, _REVIEW_EVERY), 1)
         yield self._routine("Upkeep", self._review, review_every, at_once=False)
         yield self._routine("Pruning", self._prune, _HOUR)
+        back_up = partial(backups.keep_fresh, self.database)
+        yield self._routine("Backing up", back_up, _BACKUP_CHECK_EVERY, at_once=False)
         for receiver, channel in self._receivers.addresses(w.route.channel for w in self._watches):
             alarm = Alarm(self.watchdog.alarms, receiver, channel, self.database)
             yield self._routine(f"Alarming {receiver.name}", alarm.tell, _ALARM_EVERY)
@@ -275,6 +278,7 @@ class Daemon:
         unsent = deliver_once(self.database, self._receivers, self._stop, self._retries)
         if left or unsent:
             log.warning("Left for the next run: %d to screen again, %d to send.", left, unsent)
+        backups.keep_fresh(self.database)
         errors = [p.error for p in self.pollers.values() if isinstance(p.error, UnreadableError)]
         if len(errors) == len(self.pollers):
             raise errors[0]

@@ -127,6 +127,28 @@ def test_damage_that_only_screening_meets_is_told_at_once(watching, measurer, sl
         told("runs/a")
 
 
+def test_the_hourly_backup_finds_damage_that_nothing_else_reads(watching, clock, health, told, cli):
+    def backed_up():
+        clock.advance(seconds=20)
+        return Path("screener.duckdb.backup").exists()
+
+    with watching() as daemon:
+        with daemon.database.transaction() as connection:
+            connection.execute("CREATE TABLE notes (note VARCHAR USING COMPRESSION uncompressed)")
+            connection.execute("INSERT INTO notes VALUES (repeat('x', 3000))")
+        wait_until(backed_up)
+        with daemon.database.held(writing=True):
+            sound = daemon.database.path.read_bytes()
+            daemon.database.path.write_bytes(sound.replace(b"x" * 3000, b"x" * 2999 + b"y", 1))
+        clock.step(hours=1)
+        assert "store restore" in told("is damaged", pace=20)
+        assert health()[0] == 503
+    assert cli("store", "restore").code == 0
+    with watching():
+        told("was restored")
+        assert (health()[0], query("FROM notes")) == (200, [("x" * 3000,)])
+
+
 def test_a_job_whose_thread_dies_is_told_and_tried_again(watching, measurer, health, told):
     def die(_):
         raise SystemExit

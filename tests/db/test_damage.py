@@ -312,8 +312,7 @@ def test_a_backup_overwrites_no_file_and_a_restore_waits_for_the_daemon(database
 def test_after_a_restore_the_loss_is_told_and_screened_again(database, cli, readable):
     write_config(depth="sample")
     write_checkpoint("runs/a", 10)
-    cli("watch", "--once")
-    backups.back_up(database)
+    cli("watch", "--once")  # It makes the backup, which is still fresh after the next.
     write_checkpoint("runs/a", 20)
     cli("watch", "--once")
     spoil_the_note() if readable else flip(STORE, 4096)
