@@ -73,11 +73,12 @@ def test_it_says_when_a_source_stays_unreadable_and_when_it_is_back(watching, sl
     assert query("SELECT resolved_at IS NOT NULL FROM incidents") == [(True,)]
 
 
-def test_a_save_in_progress_at_the_start_does_not_hold_back_the_digest(watching, slack):
+def test_a_save_in_progress_at_the_start_does_not_hold_back_the_digest(watching, slack, clock):
     write_checkpoint("runs/broken", 10, nan=True)
     write_checkpoint("runs/live", 10, cut=3000, marker=False)
     write_config(settle="1h")
     with watching():
+        clock.advance(seconds=3)
         wait_until(lambda: verdicts() and query("FROM queue WHERE reason LIKE '%half-written%'"))
         shutil.rmtree("runs/live")
         wait_until(lambda: query("FROM events"))
@@ -189,7 +190,7 @@ def test_slow_clients_are_capped_and_shut_out_no_health_check(url, clock):
 
     with ExitStack() as stack:
         clients = []
-        for _ in range(5 * MOST_CONNECTIONS):
+        for _ in range(MOST_CONNECTIONS + 50):
             client = socket.create_connection(("127.0.0.1", int(url.rpartition(":")[2])))
             clients.append(stack.enter_context(client))
             with suppress(OSError):

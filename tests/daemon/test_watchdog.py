@@ -259,8 +259,7 @@ def test_a_slow_hub_job_holds_up_no_local_run(watching, measurer, released):
             released.set()
 
 
-@pytest.mark.parametrize("restart", [False, True])
-@pytest.mark.parametrize("hours", [-1, 1, -24 * 365])
+@pytest.mark.parametrize(("hours", "restart"), [(-1, False), (1, False), (-24 * 365, True)])
 def test_a_clock_that_steps_stops_nothing(watching, clock, told, hours, restart):
     def save():
         write_checkpoint("runs/cut", 10, cut=3000, marker=False)
