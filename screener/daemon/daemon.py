@@ -3,8 +3,8 @@
 import logging
 import threading
 from collections import Counter
-from collections.abc import Callable, Iterator
-from concurrent.futures import Future
+from collections.abc import Iterator
+from concurrent.futures import Future, wait
 from contextlib import ExitStack
 from functools import partial
 
@@ -16,7 +16,7 @@ from screener.alerts.receivers.table import Receivers
 from screener.core.depth import Depth
 from screener.core.errors import StoreError, UnreadableError
 from screener.core.retries import Retries
-from screener.daemon import upkeep
+from screener.daemon import background, upkeep
 from screener.daemon.config import Config
 from screener.daemon.dispatch import LONGEST_SLEEP, Dispatcher, Lane
 from screener.daemon.isolation import IsolatedMeasurer
@@ -65,7 +65,7 @@ class Daemon:
         soonest = min(entry.unreadable_after for entry in config.entries).total_seconds()
         self.watchdog = Watchdog(self._clock, 0 if once else min(soonest, _TOLERANCE))
         self._routine = partial(Routine, self.watchdog)
-        self._threads: list[threading.Thread] = []
+        self._started: list[Future[None]] = []
         self._mail = self._routine("Queueing alerts", self._address_mail, _MAIL_EVERY)
         self._couriers = {each.name: self._courier(each) for each in self._receivers.all}
         self._measurers: list[ClusterMeasurer | IsolatedMeasurer] = []
@@ -102,7 +102,7 @@ class Daemon:
             self.database.on_failure = self._on_store_failure
             cleanup.callback(self._wind_down)
             if self._once:
-                self._supervise(self._one_pass)
+                self._supervise_one_pass()
                 return
             self.database.patience = _RUNNING_PATIENCE
             if self.config.listen:
@@ -200,19 +200,13 @@ class Daemon:
 
     def _run_routines(self, routines: list[Routine]) -> None:
         for routine in routines:
-            self._start(partial(routine.run, self._retries, self._stop), routine.name)
+            work = partial(routine.run, self._retries, self._stop)
+            self._started.append(background.start(work, routine.name))
         if isinstance(self._measurers[0], IsolatedMeasurer):
-            self._start(self._measurers[0].warm_up, "warm-up")
+            background.start(self._measurers[0].warm_up, "warm-up")
         self._stop.wait()
         for routine in routines:
             routine.wake()
-
-    def _start(self, work: Callable[[], None], name: str) -> threading.Thread:
-        """On a thread that exit does not wait for, since a dead disk may never let it go."""
-        thread = threading.Thread(target=work, name=name, daemon=True)
-        self._threads.append(thread)
-        thread.start()
-        return thread
 
     def _on_news(self) -> None:
         self._news.set()
@@ -243,20 +237,11 @@ class Daemon:
     def _prune(self) -> None:
         upkeep.prune(self.database, self.config.retention)
 
-    def _supervise(self, work: Callable[[], None]) -> None:
-        """Nobody hears a single pass's alarm, so the first fault ends it."""
-        outcome: Future[None] = Future()
-
-        def run() -> None:
-            try:
-                work()
-                outcome.set_result(None)
-            except BaseException as error:
-                outcome.set_exception(error)
-
-        thread = self._start(run, "pass")
-        while not (faults := self.watchdog.faults()) and thread.is_alive():
-            thread.join(0.1)
+    def _supervise_one_pass(self) -> None:
+        """Nobody hears its alarm, so the first fault ends it."""
+        self._started.append(outcome := background.start(self._one_pass, "pass"))
+        while not (faults := self.watchdog.faults()) and not outcome.done():
+            wait([outcome], 0.1)
         if faults := faults or self.watchdog.faults():
             raise faults[0].error
         outcome.result()
@@ -302,9 +287,7 @@ class Daemon:
     def _wind_down(self) -> None:
         self.stop()
         self._close_measurers()
-        deadline = self._clock.monotonic() + _GRACE
-        for thread in self._threads:
-            thread.join(max(0, deadline - self._clock.monotonic()))
+        wait(self._started, _GRACE)
         for dispatcher in self._dispatchers:
             dispatcher.join(_GRACE)
 

@@ -5,7 +5,9 @@ import os
 import signal
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import wait
+
+from screener.daemon import background
 
 log = logging.getLogger(__name__)
 
@@ -20,17 +22,9 @@ def run_until_signalled(
 
     A signal leaves ``finite`` work unfinished, so it then exits as a shell would report the signal.
     """
-    outcome: Future[None] = Future()
     exit_code = 0
     deadline = threading.Timer(_GRACE_SECONDS, lambda: os._exit(exit_code))
     deadline.daemon = True
-
-    def work() -> None:
-        try:
-            run()
-            outcome.set_result(None)
-        except BaseException as error:
-            outcome.set_exception(error)
 
     def handle(received: int, _: object) -> None:
         nonlocal exit_code
@@ -46,10 +40,9 @@ def run_until_signalled(
     for number in previous:
         signal.signal(number, handle)
     try:
-        thread = threading.Thread(target=work, name="daemon", daemon=True)
-        thread.start()
-        while thread.is_alive():
-            thread.join(0.5)  # A signal that lands on another thread does not end a plain join.
+        outcome = background.start(run, "daemon")
+        while not outcome.done():
+            wait([outcome], 0.5)  # A signal that lands on another thread does not end a plain wait.
         outcome.result()
         if exit_code:
             raise SystemExit(exit_code)

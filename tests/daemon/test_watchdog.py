@@ -1,17 +1,22 @@
 """Work that does not advance is never silent, and nothing slow holds up the rest."""
 
 import errno
+import os
 import re
 import threading
 import time
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from screener.core.errors import DamagedStoreError, SourceUnavailableError
+from screener.core.resources import Resources
 from screener.core.retries import Retries
+from screener.daemon.isolation import IsolatedMeasurer
 from screener.daemon.polling import FolderPoller
 from screener.db import queue
+from screener.db.blocks import HEADERS_SIZE
 from tests.support.daemons import (
     checkpoint_files,
     query,
@@ -149,6 +154,32 @@ def test_the_hourly_backup_finds_damage_that_nothing_else_reads(watching, clock,
         assert (health()[0], query("FROM notes")) == (200, [("x" * 3000,)])
 
 
+def flip_readings(database):
+    tables = "SELECT table_name FROM duckdb_tables() WHERE table_name LIKE '%readings'"
+    blocks = """
+        SELECT block_size * block_id FROM pragma_storage_info(?), pragma_database_size()
+        WHERE block_id >= 0 AND database_name = current_database()
+    """
+    with database.reading() as connection, database.path.open("r+b") as file:
+        names = connection.execute(tables).fetchall()
+        for (start,) in {row for n in names for row in connection.execute(blocks, n).fetchall()}:
+            offset = HEADERS_SIZE + start + 100
+            [byte] = os.pread(file.fileno(), 1, offset)
+            os.pwrite(file.fileno(), bytes([byte ^ 1]), offset)
+
+
+def test_a_flipped_bit_in_the_readings_raises_the_alarm(watching, health, told, cli):
+    write_checkpoint("runs/a", 10)
+    with watching() as daemon:
+        wait_until(verdicts)
+        flip_readings(daemon.database)
+        write_checkpoint("runs/a", 20, nan=True)
+        assert "is damaged" in told("Needs attention", pace=0.2)
+        assert health()[0] == 503
+    outcome = cli("watch", "--once")
+    assert (outcome.code, "is damaged" in outcome.err.splitlines()[-1]) == (3, True)
+
+
 def test_a_job_whose_thread_dies_is_told_and_tried_again(watching, measurer, health, told):
     def die(_):
         raise SystemExit
@@ -208,6 +239,13 @@ def test_a_long_measurement_is_no_stall_but_one_with_no_sign_of_life_is(
         pass_minutes(18)
         assert "Screening runs/a/checkpoint-10 has made no progress" in health()[1]
         released.set()
+
+
+def test_the_measuring_process_shows_its_cpu_time():
+    with closing(IsolatedMeasurer(Resources(), 0, "text", warm=False)) as measurer:
+        assert measurer.cpu_seconds() == 0
+        assert measurer.slots == 1
+        assert measurer.cpu_seconds() > 0
 
 
 def test_a_suspended_daemon_wakes_with_no_alarm(watching, clock):
