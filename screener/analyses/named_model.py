@@ -56,7 +56,7 @@ def _load(checkpoint: Checkpoint, resources: Resources, stack: ExitStack) -> "La
     )
 
     try:
-        return stack.enter_context(open_model(checkpoint, resources))
+        return stack.enter_context(open_model(checkpoint, resources, exact=True, keep=True))
     except ScreenerError:
         raise
     except Exception as error:  # A config can make transformers fail in any way.

@@ -10,17 +10,12 @@ from screener.core.progress import progress
 from screener.measure.geometry.dispersion import States
 from screener.measure.probe.batches import in_batches, pad
 from screener.measure.probe.model import LanguageModel
-from screener.measure.probe.passages import Window, encode
+from screener.measure.probe.passages import Window
 
 
 def first_windows(model: LanguageModel, texts: Sequence[str]) -> list[tuple[Window | None, bool]]:
     """As much of each text as fits the context, or None for one token; and whether it was cut."""
-    passages = encode(model.tokenizer, texts, model.context_length)
-    highest = max((max(p.windows[0].ids) for p in passages if p.windows), default=0)
-    if highest >= model.rows:
-        raise UnsupportedError(
-            f"the tokenizer gives token {highest:,}, but the model has {model.rows:,} rows"
-        )
+    passages = model.encode(texts)
     return [(p.windows[0] if p.windows else None, len(p.windows) > 1) for p in passages]
 
 

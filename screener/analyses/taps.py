@@ -16,7 +16,7 @@ from torch.utils.hooks import RemovableHandle
 
 from screener.core.errors import UnsupportedError, UsageError
 from screener.measure.geometry.dispersion import States
-from screener.measure.probe.model import LanguageModel
+from screener.measure.probe.model import LanguageModel, evaluating
 
 _MLP_NAMES = ("mlp", "feed_forward", "ffn")
 _STATES_ARGUMENT = "hidden_states"
@@ -114,7 +114,7 @@ def _carry_states(model: LanguageModel, taps: Sequence[Tap]) -> bool:
     def note(tap: Tap, states: Any) -> None:
         shapes[tap, tuple(getattr(states, "shape", ())[:-1])] += 1
 
-    with ExitStack() as hooks, torch.inference_mode():
+    with ExitStack() as hooks, evaluating():
         for tap in taps:
             hooks.enter_context(tap.watch(partial(note, tap)))
         model.states(trial)

@@ -19,13 +19,15 @@ def numbers(readings):
 
 def probe_model(model, tokenizer=None):
     from screener.measure.probe.measuring import measure
+    from screener.measure.probe.model import LanguageModel
     from tests.support.models import tiny_tokenizer
 
-    return numbers(measure(model.eval(), tokenizer or tiny_tokenizer(), REFERENCE))
+    return numbers(measure(LanguageModel(model, tokenizer or tiny_tokenizer()), REFERENCE))
 
 
 def probe_folder(folder, file=None, base=None):
     from screener.measure.probe.loading import open_model
+    from screener.measure.probe.measuring import measure
 
     with open_model(checkpoint_at(folder, file, base), CPU) as model:
-        return probe_model(model.network, model.tokenizer)
+        return numbers(measure(model, REFERENCE))

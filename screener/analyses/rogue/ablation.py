@@ -9,11 +9,10 @@ import torch
 from screener.analyses.taps import Tap
 from screener.core.progress import progress
 from screener.measure.probe.batches import pad
-from screener.measure.probe.model import LanguageModel, full_precision
+from screener.measure.probe.model import LanguageModel, evaluating
 from screener.measure.probe.passages import Window
 
-# Each dimension of each layer costs a pass, so the text is short. Its 256 rows of logits are as
-# many as the probe holds at once.
+# Each dimension of each layer costs a pass, so the text is short.
 _SEQUENCES = 4
 _TOKENS = 64
 
@@ -36,7 +35,7 @@ def divergences(
     )
     trials = [(layer, dimension) for layer, some in dimensions.items() for dimension in some]
     found = {}
-    with torch.inference_mode(), full_precision(), progress("Ablating", len(trials)) as advance:
+    with evaluating(), progress("Ablating", len(trials)) as advance:
         final = model.states(ids)[is_text]
         intact = model.logits(final).log_softmax(dim=1)
         weights = intact.exp()

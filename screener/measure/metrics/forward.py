@@ -13,4 +13,10 @@ METRICS = (
     Metric("bits_per_byte_{domain}", _PROBE, "{domain} loss in bits per byte", "lower"),
     Metric("nonfinite_outputs", _PROBE, "sequences whose states or loss are not finite", "lower"),
     Metric("probe_failed", _PROBE, "1 if the forward pass crashed or ran out of memory", "lower"),
+    Metric("probe_tokens", _PROBE, "tokens that the forward pass read"),
 )
+
+
+def weights_of(metric: str) -> str:
+    """The vector that weights a metric's passages in its mean. Without one they count alike."""
+    return f"{metric}.weights"

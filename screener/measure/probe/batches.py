@@ -1,55 +1,98 @@
 """The forward pass: windows go in by the batch, and come out one by one with states and loss."""
 
+import logging
 import math
-from collections.abc import Callable, Iterator, Sequence
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from typing import TypeVar
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from transformers.modeling_layers import GradientCheckpointingLayer
 
-from screener.measure.probe.model import LanguageModel, full_precision
+from screener.measure.probe.model import LanguageModel, evaluating
 from screener.measure.probe.passages import Window
 
-# Tokens in a batch. A CPU gains nothing from more. Offloaded weights are read once a batch.
-_CPU_BATCH = 1024
-_LARGE_BATCH = 8192
-# Tokens whose logits are held at once: 50 MB for GPT-2's vocabulary, 270 MB for Gemma's.
-_HEAD_TOKENS = 256
+_HELD_LOGITS = 1 << 26  # 270 MB. The head is read once for each such helping.
+_NORMALIZED_TOKENS = 32  # Few enough that their logits stay in the processor's cache.
+_SECONDS_BETWEEN_LINES = 10
 
 T = TypeVar("T")
+log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class Predictions:
+    """Some of a batch's scored tokens."""
+
+    log_probabilities: torch.Tensor
+    """[tokens, rows]."""
+    targets: torch.Tensor
+    windows: Sequence[Window]
+    """The window of each token."""
+
+
+Statistics = Mapping[str, Callable[[Predictions], torch.Tensor]]
+"""By name, functions that give a number for each token. They all share one pass of the head."""
+LOSS: Statistics = {"nats": lambda p: -p.log_probabilities.gather(1, p.targets[:, None])[:, 0]}
 
 
 @dataclass(frozen=True)
 class Outcome:
     states: NDArray[np.float32]
     """[text tokens, width]. A start token is left out: it is an attention sink, and not text."""
-    bits: float
-    """The loss, summed over the scored tokens."""
+    by_token: Mapping[str, NDArray[np.float64]]
+    """Each statistic of the scored tokens."""
+
+    @property
+    def bits(self) -> float:
+        return float(self.by_token["nats"].sum()) / math.log(2)
 
     @property
     def finite(self) -> bool:
         return math.isfinite(self.bits) and bool(np.isfinite(self.states).all())
 
 
-def forward(model: LanguageModel, windows: Sequence[Window]) -> Iterator[tuple[int, Outcome]]:
-    """Each window's index and outcome, longest window first."""
-    return in_batches(model, windows, lambda batch: outcomes(model, batch))
+def forward(
+    model: LanguageModel, windows: Sequence[Window], statistics: Statistics = LOSS
+) -> list[Outcome]:
+    """Each window's outcome. A long pass logs how far it has come."""
+    layers = [m for m in model.body.modules() if isinstance(m, GradientCheckpointingLayer)]
+    done, share, last_line = 0.0, 0.0, time.monotonic()
+
+    def run(batch: list[Window]) -> list[Outcome]:
+        nonlocal share
+        share = sum(len(w.ids) for w in batch) / sum(len(w.ids) for w in windows)
+        return outcomes(model, batch, statistics)
+
+    def advance(*_: object) -> None:
+        nonlocal done, last_line
+        done += share / len(layers)
+        if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
+            last_line = time.monotonic()
+            log.info("the probe is %d%% through", min(99, 100 * done))
+
+    with ExitStack() as hooks:
+        for layer in layers:
+            hooks.enter_context(layer.register_forward_hook(advance))
+        found = dict(in_batches(model, windows, run))
+    return [found[index] for index in range(len(windows))]
 
 
 def in_batches(
     model: LanguageModel, windows: Sequence[Window], run: Callable[[list[Window]], Sequence[T]]
 ) -> Iterator[tuple[int, T]]:
     """Apply ``run`` to batches of like length, halving them for good when memory runs out."""
-    offloaded = any(parameter.is_meta for parameter in model.network.parameters())
-    tokens = _CPU_BATCH if model.device.type == "cpu" and not offloaded else _LARGE_BATCH
+    tokens = model.batch_tokens
     waiting = sorted(range(len(windows)), key=lambda index: -len(windows[index].ids))
     while waiting:
         length = len(windows[waiting[0]].ids)
         batch = waiting[: max(1, tokens // length)]
         try:
-            with torch.inference_mode(), full_precision():
+            with evaluating():
                 results = run([windows[index] for index in batch])
         except (RuntimeError, MemoryError) as error:
             if len(batch) == 1 or not out_of_memory(error):
@@ -70,31 +113,37 @@ def pad(windows: Sequence[Window]) -> torch.Tensor:
 
 
 def out_of_memory(error: BaseException) -> bool:
-    """Only CUDA has an exception class for it; the CPU and MPS allocators say so in words."""
-    words = ("out of memory", "allocate memory", "bad_alloc")
+    """Only CUDA's allocator has an exception class for it; the others say so in words."""
+    words = ("out of memory", "allocate memory", "bad_alloc", "ALLOC_FAILED", "Invalid buffer size")
     return isinstance(error, MemoryError | torch.OutOfMemoryError) or any(
         phrase in str(error) for phrase in words
     )
 
 
-def outcomes(model: LanguageModel, windows: list[Window]) -> list[Outcome]:
+def outcomes(
+    model: LanguageModel, windows: list[Window], statistics: Statistics = LOSS
+) -> list[Outcome]:
     """One batch, for ``in_batches`` to run."""
-    states = model.states(pad(windows))
+    states = model.states(pad(windows), [len(window.ids) for window in windows])
     rows = list(zip(states, windows, strict=True))
     predicting = torch.cat([row[w.scored_from - 1 : len(w.ids) - 1] for row, w in rows])
-    targets = torch.tensor([token for w in windows for token in w.ids[w.scored_from :]])
-    parts = math.ceil(len(targets) / _HEAD_TOKENS)
-    chunks = zip(predicting.tensor_split(parts), targets.tensor_split(parts), strict=True)
-    nats = torch.cat([_losses(model.logits(part), wanted) for part, wanted in chunks])
-    by_window = nats.cpu().double().split([len(w.ids) - w.scored_from for w in windows])
+    targets = torch.tensor(
+        [t for w in windows for t in w.ids[w.scored_from :]], device=model.device
+    )
+    owners = [w for w in windows for _ in w.ids[w.scored_from :]]
+    found, done = torch.empty(len(statistics), len(owners), device=model.device), 0
+    helping = min(_HELD_LOGITS, model.room // 32) // model.rows or 1
+    for part in predicting.tensor_split(math.ceil(len(owners) / helping)):
+        for logits in model.logits(part).split(_NORMALIZED_TOKENS):
+            span = slice(done, done := done + len(logits))
+            predictions = Predictions(logits.log_softmax(dim=1), targets[span], owners[span])
+            found[:, span] = torch.stack([each(predictions) for each in statistics.values()])
+        del logits  # Or the next helping would be made while this one is still held.
+    by_window = found.cpu().double().split([len(w.ids) - w.scored_from for w in windows], dim=1)
     return [
-        Outcome(row[w.text_from : len(w.ids)].cpu().numpy().copy(), float(loss.sum()) / math.log(2))
-        for (row, w), loss in zip(rows, by_window, strict=True)
+        Outcome(
+            row[w.text_from : len(w.ids)].cpu().numpy().copy(),
+            dict(zip(statistics, values.numpy(), strict=True)),
+        )
+        for (row, w), values in zip(rows, by_window, strict=True)
     ]
-
-
-def _losses(logits: torch.Tensor, targets: torch.Tensor) -> torch.Tensor:
-    """Cross-entropy, worked in place so that the logits are never held twice."""
-    logits -= logits.amax(dim=1, keepdim=True)
-    chosen = logits.gather(1, targets.to(logits.device)[:, None])[:, 0]
-    return logits.exp_().sum(dim=1).log_() - chosen

@@ -1,9 +1,13 @@
 """Gives stored tensors the names and arrangement that transformers expects."""
 
 from collections.abc import Mapping
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from itertools import takewhile
+from itertools import pairwise, takewhile
 from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
 
 from screener.checkpoints.checkpoint import Checkpoint, WeightSet
 from screener.checkpoints.formats.peft import apply_adapter
@@ -12,11 +16,13 @@ from screener.checkpoints.tensor import Tensor
 from screener.core.errors import UnsupportedError
 from screener.measure.probe import dialects
 from screener.measure.probe.dequantization import can_expand, expand, quantization
-from screener.measure.probe.eligibility import why_unmerged
+from screener.measure.probe.eligibility import why_not, why_unmerged
 
 # DistributedDataParallel, PEFT and TRL's value-head model put these before every name.
 _LEADING_WRAPPERS = ("module.", "base_model.model.", "pretrained_model.")
 _HEADS = ("lm_head", "embed_out")
+_DECODED_AT_ONCE = 1 << 21
+_MOST_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -25,8 +31,26 @@ class Conversion:
     overrides: Mapping[str, Any]
     """Config values that the weights settle, since the config may have been written for others."""
 
+    def read(self, name: str, start: int, stop: int, threads: int = 1) -> NDArray[Any]:
+        """Floats come as float32. Threads share the decoding and the merging."""
+        tensor = self.tensors[name]
+        values = np.empty(stop - start, np.float32 if tensor.is_float else tensor.read(0, 0).dtype)
+
+        def fill(span: tuple[int, int]) -> None:
+            values[span[0] - start : span[1] - start] = tensor.read(*span)
+
+        spans = pairwise([*range(start, stop, _DECODED_AT_ONCE), stop])
+        if stop - start <= _DECODED_AT_ONCE:
+            fill((start, stop))
+        else:
+            with ThreadPoolExecutor(min(threads, _MOST_THREADS)) as pool:
+                list(pool.map(fill, spans))
+        return values
+
 
 def convert(checkpoint: Checkpoint) -> Conversion:
+    if reason := why_not(checkpoint):
+        raise UnsupportedError(reason)
     weights, source = _in_floats(checkpoint), checkpoint.embeddings.input
     tensors = {_bare(name): tensor for name, tensor in weights.tensors.items()}
     overrides: dict[str, Any] = {}

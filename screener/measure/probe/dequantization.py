@@ -1,17 +1,19 @@
 """Expands quantized layers to float32, so that the probe needs no quantizer and no kernel."""
 
 import json
+import math
 from collections import defaultdict
 from collections.abc import Callable, Mapping
+from itertools import product
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from screener.checkpoints.config import Config, model_type, sections
+from screener.checkpoints.formats.views import StridedTensor
 from screener.checkpoints.tensor import Tensor
 from screener.core.errors import UnsupportedError
-from screener.measure.probe.export import read_stored
 
 Array = NDArray[Any]
 Parts = dict[str, Tensor]
@@ -21,6 +23,9 @@ Decode = Callable[[int, int], Array]
 Expansion = tuple[tuple[int, ...], Decode]
 
 _AWQ_ORDER = [0, 4, 1, 5, 2, 6, 3, 7]
+_FP4_VALUES = np.array([sign * v for sign in (1, -1) for v in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], "f4")
+# How the names of a block-scaled weight's scales, of its codes and of the weight itself end.
+_BLOCK_ENDINGS = (("_scale_inv", "", ""), ("_scales", "_blocks", ""), ("scale", "weight", "weight"))
 _MAX_STATE_BYTES = 10_000
 # These store their layers transposed, which quantizers undo.
 _TRANSPOSED = ("gpt2", "openai-gpt")
@@ -40,7 +45,7 @@ def can_expand(config: Config) -> bool:
     if model_type(config) in _TRANSPOSED:
         return False
     match stated.get("quant_method"):
-        case "bitsandbytes":
+        case "bitsandbytes" | "fp8" | "mxfp4":
             return True
         case "gptq":
             packing = stated.get("checkpoint_format") or stated.get("format") or "gptq"
@@ -54,6 +59,8 @@ def can_expand(config: Config) -> bool:
 
 def expand(tensors: Mapping[str, Tensor], stated: Config) -> dict[str, Tensor]:
     """Each quantized layer as a plain ``weight``. Raises UnsupportedError if one does not fit."""
+    if stated["quant_method"] in ("fp8", "mxfp4"):
+        return _expand_blocks(dict(tensors), stated)
     layers: defaultdict[str, Parts] = defaultdict(dict)
     for name, tensor in tensors.items():
         split = name.rfind(".weight.") if ".weight." in name else name.rfind(".")
@@ -64,7 +71,7 @@ def expand(tensors: Mapping[str, Tensor], stated: Config) -> dict[str, Tensor]:
         if codes and not codes.is_float:
             try:
                 shape, decode = _DECODERS[stated["quant_method"]](parts, stated)
-                parts["weight"] = _Expanded(f"{prefix}weight", shape, codes, decode)
+                parts["weight"] = _Expanded(f"{prefix}weight", codes, shape, decode)
             except (LookupError, ValueError, TypeError, ArithmeticError) as error:
                 raise _unknown_packing(codes) from error
         if "scales" in parts:  # AWQ's scaled activations have no place in the float model.
@@ -73,12 +80,58 @@ def expand(tensors: Mapping[str, Tensor], stated: Config) -> dict[str, Tensor]:
     return expanded
 
 
+def _expand_blocks(tensors: Parts, stated: Config) -> Parts:
+    for name, (ending, of_codes, of_weight) in product(list(tensors), _BLOCK_ENDINGS):
+        stem = name.removesuffix(ending)
+        if stem != name and (codes := tensors.get(stem + of_codes)) and not codes.is_float:
+            del tensors[stem + of_codes]
+            try:
+                weight: Tensor = _Expanded(stem, codes, *_blocks(codes, tensors.pop(name), stated))
+            except (LookupError, ValueError, TypeError, ArithmeticError) as error:
+                raise _unknown_packing(codes) from error
+            if of_codes == "_blocks":  # gpt-oss's float experts are stored the other way round.
+                count, rows, width = weight.shape
+                weight = StridedTensor(stem, weight, (count, width, rows), (rows * width, 1, width))
+            tensors[stem + of_weight] = weight
+    for tensor in tensors.values():
+        if not tensor.is_float and len(tensor.shape) > 1 and "8" in tensor.dtype:
+            raise _unknown_packing(tensor)
+    return tensors
+
+
+def _blocks(codes: Tensor, scales: Tensor, stated: Config) -> Expansion:
+    """8-bit floats, or two 4-bit ones to a byte, with a scale for each block of a matrix."""
+    is_packed = "int8" in codes.dtype
+    *count, rows, stored = codes.shape
+    if len(codes.shape) == 4:  # MXFP4 gives the bytes of each block an axis.
+        count, rows, stored = count[:1], count[1], rows * stored
+    width = stored * (2 if is_packed else 1)
+    down, across = scales.shape[-2:] if scales.size > math.prod(count) else (1, 1)
+    high, wide = stated.get("weight_block_size") or (rows, width)
+    if (-(-rows // high), -(-width // wide)) != (down, across):  # Experts may have other blocks.
+        high, wide = rows // down, width // across
+        if (high * down, wide * across) != (rows, width):
+            raise ValueError("the scales do not tile the codes")
+
+    def decode(first: int, stop: int) -> Array:
+        values = codes.read(first * stored, stop * stored).reshape(stop - first, -1)
+        matrices, within = np.divmod(np.arange(first, stop), rows)
+        bands = matrices * down + within // high
+        factors = scales.read(int(bands[0]) * across, int(bands[-1] + 1) * across)
+        if factors.dtype == np.uint8:  # Exponents of two.
+            factors = np.exp2(factors.astype(np.float32) - 127)
+        factors = factors.reshape(-1, across)[bands - bands[0]].repeat(wide, axis=1)[:, :width]
+        return _scaled(_FP4_VALUES[_unpack(values, 4)] if is_packed else values, factors)
+
+    return (*count, rows, width), decode
+
+
 class _Expanded(Tensor):
-    def __init__(self, name: str, shape: tuple[int, ...], codes: Tensor, decode: Decode) -> None:
+    def __init__(self, name: str, codes: Tensor, shape: tuple[int, ...], decode: Decode) -> None:
         self.name, self.shape, self.dtype = name, shape, "float32"
         self.file, self.is_float = codes.file, True
         self._codes, self._decode = codes, decode
-        rows, width = shape
+        rows, width = math.prod(shape[:-1]), shape[-1]
         if decode(rows - 1, rows).shape != (1, width):
             raise ValueError("the codes do not fill the shape")
 
@@ -89,7 +142,7 @@ class _Expanded(Tensor):
     def read(self, start: int, stop: int) -> Array:
         if start == stop:
             return np.empty(0, np.float32)
-        width = self.shape[1]
+        width = self.shape[-1]
         with np.errstate(all="ignore"):  # A NaN scale is for the screening to report.
             rows = self._decode(start // width, -(-stop // width))
         return rows.astype(np.float32, copy=False).ravel()[start % width :][: stop - start]
@@ -222,7 +275,10 @@ def _scaled(codes: Array, scales: Array) -> Array:
 
 
 def _bytes(tensor: Tensor, start: int, stop: int) -> Array:
-    return np.ascontiguousarray(read_stored(tensor, start, stop)).view(np.uint8)
+    values = tensor.read(start, stop)
+    if tensor.dtype == "bfloat16":  # Which is read as the upper half of a float32.
+        values = (values.view(np.uint32) >> 16).astype(np.uint16)
+    return np.ascontiguousarray(values).view(np.uint8)
 
 
 def _unpack(words: Array, bits: int) -> Array:

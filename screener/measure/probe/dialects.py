@@ -1,16 +1,18 @@
 """Translates the tensors of Meta, torchtune, GGUF and nanoGPT files into transformers' own."""
 
+import math
 import re
-from collections.abc import Callable, Mapping
-from functools import partial
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from screener.checkpoints.config import Config, model_type, size
+from screener.checkpoints.formats.views import StridedTensor, View
 from screener.checkpoints.tensor import Tensor
 from screener.core.errors import UnsupportedError
+from screener.sources.files import Span
 
 Tensors = Mapping[str, Tensor]
 
@@ -59,7 +61,7 @@ def from_llama_dialect(tensors: Tensors, config: Config) -> dict[str, Tensor]:
         if _INTERLEAVED[family] and (count := heads.get(name.split(".")[-2])):
             if not tensor.shape or tensor.shape[0] % (2 * count):
                 raise UnsupportedError(f"{tensor.name} does not divide into {count} heads")
-            translated[name] = _Rearranged(tensor, tensor.shape, partial(_to_halves, count))
+            translated[name] = _to_halves(tensor, count)
     return translated
 
 
@@ -68,10 +70,9 @@ def from_nanogpt(tensors: Tensors) -> dict[str, Tensor]:
     translated = dict(tensors)
     for name, tensor in tensors.items():
         if _NANOGPT_LINEAR.fullmatch(name):
-            translated[name] = _Rearranged(tensor, tensor.shape[::-1], np.transpose)
+            translated[name] = StridedTensor(name, tensor, tensor.shape[::-1], (1, tensor.shape[1]))
         if _NANOGPT_LINEAR.fullmatch(name) or re.search(r"\.ln_\w\.weight$", name):
-            zeros = _Rearranged(tensor, tensor.shape[:1], lambda w: np.zeros(len(w), w.dtype))
-            translated.setdefault(name.removesuffix("weight") + "bias", zeros)
+            translated.setdefault(name.removesuffix("weight") + "bias", _ZeroBias(tensor))
     return translated
 
 
@@ -84,29 +85,19 @@ def _translate(name: str) -> str:
     raise UnsupportedError(f"the probe knows no transformers name for {name}")
 
 
-def _to_halves(heads: int, values: NDArray[Any]) -> NDArray[Any]:
-    return values.reshape(heads, len(values) // heads // 2, 2, -1).swapaxes(1, 2)
+def _to_halves(tensor: Tensor, heads: int) -> Tensor:
+    """Each head's even rows, then its odd ones."""
+    rows, width = tensor.shape[0] // heads, math.prod(tensor.shape[1:])
+    shape, strides = (heads, 2, rows // 2, width), (rows * width, width, 2 * width, 1)
+    halves = View(tensor.name, StridedTensor(tensor.name, tensor, shape, strides))
+    halves.shape = tensor.shape
+    return halves
 
 
-class _Rearranged(Tensor):
-    """Another tensor's values in a new order. Each read takes the whole of that tensor."""
+class _ZeroBias(View):
+    def __init__(self, weight: Tensor) -> None:
+        super().__init__(weight.name, weight)
+        self.shape = weight.shape[:1]
 
-    def __init__(
-        self,
-        source: Tensor,
-        shape: tuple[int, ...],
-        arrange: Callable[[NDArray[Any]], NDArray[Any]],
-    ) -> None:
-        self.name, self.dtype, self.file = source.name, source.dtype, source.file
-        self.shape, self.is_float = shape, source.is_float
-        self._source, self._arrange = source, arrange
-
-    @property
-    def remote(self) -> bool:
-        return self._source.remote
-
-    def read(self, start: int, stop: int) -> NDArray[Any]:
-        if start == stop:
-            return self._source.read(0, 0)
-        values = self._source.read(0, self._source.size).reshape(self._source.shape)
-        return self._arrange(values).ravel()[start:stop]
+    def read_spans(self, spans: Sequence[Span]) -> list[NDArray[Any]]:
+        return [np.zeros(stop - start, np.float32) for start, stop in spans]

@@ -5,9 +5,6 @@ from screener.checkpoints.config import Config, architecture, model_type, needs_
 from screener.core.text import name_some
 from screener.measure.probe.dequantization import can_expand, quantization
 
-# transformers expands these on a CPU with no other package.
-_EXPANDED_ON_LOADING = ("fp8", "mxfp4")
-
 
 def why_not(checkpoint: Checkpoint) -> str | None:
     """The reason why no probe is possible. None means that it is worth trying."""
@@ -49,6 +46,6 @@ def _unfit_config(config: Config) -> str | None:
     if isinstance(config.get("quantization"), dict):
         return "MLX weights cannot be expanded to float32 here; probe the float model"
     method = quantization(config).get("quant_method")
-    if method and method not in _EXPANDED_ON_LOADING and not can_expand(config):
+    if method and not can_expand(config):
         return f"this kind of {method} weights cannot be expanded here; probe the float model"
     return None

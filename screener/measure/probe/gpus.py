@@ -3,7 +3,9 @@
 import os
 import re
 from collections.abc import Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
+from typing import Any
 
 from screener.core.errors import UsageError
 
@@ -28,15 +30,14 @@ def visible_gpus(device: str) -> str | None:
     """CUDA_VISIBLE_DEVICES for a process that is to use this device. None leaves it as it is."""
     if device.startswith("cuda"):
         return None
-    return ",".join(idle_gpus()) if device == "auto" else ""
+    return (idle_gpu() or "") if device == "auto" else ""
 
 
-def idle_gpus() -> list[str]:
-    """UUIDs of the GPUs that this process may use and that nothing else is using."""
+def idle_gpu() -> str | None:
+    """The UUID of a GPU or a MIG slice that this process may use and that nothing else is using."""
     allowed = os.environ.get("CUDA_VISIBLE_DEVICES")
-    if allowed == "":
-        return []
-    return [gpu.uuid for gpu in permitted(_survey(), allowed) if gpu.idle]
+    gpus = [] if allowed == "" else permitted(_survey(), allowed)
+    return next((gpu.uuid for gpu in gpus if gpu.idle), None)
 
 
 def permitted(gpus: Sequence[Gpu], allowed: str | None) -> list[Gpu]:
@@ -44,9 +45,9 @@ def permitted(gpus: Sequence[Gpu], allowed: str | None) -> list[Gpu]:
     if allowed is None:
         return list(gpus)
     # NVML numbers cards by bus and CUDA by speed, so among unlike cards a number is ambiguous.
-    numbers_agree = (
-        len({gpu.model for gpu in gpus}) == 1 or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID"
-    )
+    alike = len({gpu.model for gpu in gpus}) == 1
+    sliced = len(gpus) > 1 and any(gpu.uuid.startswith("MIG-") for gpu in gpus)
+    numbers_agree = not sliced and (alike or os.environ.get("CUDA_DEVICE_ORDER") == "PCI_BUS_ID")
     chosen = []
     for entry in map(str.strip, allowed.split(",")):
         if entry.isdecimal():
@@ -60,32 +61,37 @@ def permitted(gpus: Sequence[Gpu], allowed: str | None) -> list[Gpu]:
 
 
 def _survey() -> list[Gpu]:
-    import pynvml  # Slow to import, and most commands never look.
+    import pynvml as nvml  # Slow to import, and most commands never look.
 
-    try:
-        pynvml.nvmlInit()
-    except pynvml.NVMLError:
-        return []
-    try:
-        handles = map(pynvml.nvmlDeviceGetHandleByIndex, range(pynvml.nvmlDeviceGetCount()))
-        return [
-            Gpu(pynvml.nvmlDeviceGetUUID(handle), pynvml.nvmlDeviceGetName(handle), _idle(handle))
-            for handle in handles
-        ]
-    except pynvml.NVMLError:
-        return []
-    finally:
-        pynvml.nvmlShutdown()
+    found = []
+    with suppress(nvml.NVMLError), ExitStack() as session:
+        nvml.nvmlInit()
+        session.callback(nvml.nvmlShutdown)
+        for index in range(nvml.nvmlDeviceGetCount()):
+            with suppress(nvml.NVMLError):  # A card that we may not open. CUDA leaves it out too.
+                card = nvml.nvmlDeviceGetHandleByIndex(index)
+                for unit in _slices(nvml, card) or [card]:
+                    uuid, model = nvml.nvmlDeviceGetUUID(unit), nvml.nvmlDeviceGetName(unit)
+                    found.append(Gpu(uuid, model, _idle(nvml, unit, whole=unit is card)))
+    return found
 
 
-def _idle(handle: object) -> bool:
+def _slices(nvml: Any, card: object) -> list[object]:
+    """Under MIG, work runs on these and not on the card."""
+    slices = []
+    with suppress(nvml.NVMLError):
+        for index in range(nvml.nvmlDeviceGetMaxMigDeviceCount(card)):
+            with suppress(nvml.NVMLError):  # An empty place, or another job's slice.
+                slices.append(nvml.nvmlDeviceGetMigDeviceHandleByIndex(card, index))
+    return slices
+
+
+def _idle(nvml: Any, unit: object, whole: bool) -> bool:
     """Memory is checked too, because a container does not see other containers' processes."""
-    import pynvml
-
     try:
-        processes = pynvml.nvmlDeviceGetComputeRunningProcesses(handle)
-        used = pynvml.nvmlDeviceGetMemoryInfo(handle, version=pynvml.nvmlMemory_v2).used
-        busy = pynvml.nvmlDeviceGetUtilizationRates(handle).gpu
-    except pynvml.NVMLError:  # A card that will not say, as under MIG, is not known to be idle.
+        processes = nvml.nvmlDeviceGetComputeRunningProcesses(unit)
+        used = nvml.nvmlDeviceGetMemoryInfo(unit, version=nvml.nvmlMemory_v2).used
+        busy = nvml.nvmlDeviceGetUtilizationRates(unit).gpu if whole else 0  # A slice has none.
+    except nvml.NVMLError:  # One that will not say is not known to be idle.
         return False
     return not processes and used < _IDLE_MEMORY_BYTES and busy < _IDLE_UTILIZATION_PERCENT

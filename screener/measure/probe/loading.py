@@ -1,7 +1,10 @@
-"""Loads a staged checkpoint in float32, and refuses one whose weights do not all load."""
+"""Builds a model whose weights stay in their files, and refuses one that they do not all fit."""
 
+import tempfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager
+from functools import partial
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -18,62 +21,105 @@ from screener.checkpoints.checkpoint import Checkpoint
 from screener.core.errors import ProbeFailedError, UnsupportedError
 from screener.core.resources import Resources
 from screener.core.text import name_some
+from screener.measure.probe.contents import Contents, Fetch, Weight, contents_of
+from screener.measure.probe.conversion import convert
+from screener.measure.probe.devices import choose_device, room
+from screener.measure.probe.lazy import Lazy
 from screener.measure.probe.model import LanguageModel
-from screener.measure.probe.placement import placement
-from screener.measure.probe.scratch import scratch_folder
-from screener.measure.probe.staging import Staged, stage
+from screener.measure.probe.stream import Stream
 
 _BAD_TOKENIZER = "transformers cannot load the tokenizer from these files; save a tokenizer.json"
 _INERT: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
+_GGUF = "metadata.gguf"
+
+
+def open_model(
+    checkpoint: Checkpoint, resources: Resources, **options: bool
+) -> AbstractContextManager[LanguageModel]:
+    """``load``, in the process that has the checkpoint open."""
+    conversion = convert(checkpoint)
+    fetch = partial(conversion.read, threads=resources.thread_count)
+    return load(contents_of(checkpoint, conversion), fetch, resources, **options)
 
 
 @contextmanager
-def open_model(checkpoint: Checkpoint, resources: Resources) -> Iterator[LanguageModel]:
-    """Stage and load a checkpoint in this process. Its weights files must be on this machine."""
-    with scratch_folder() as scratch:
-        yield LanguageModel(*load(stage(checkpoint, scratch), resources))
-
-
-def load(staged: Staged, resources: Resources) -> tuple[PreTrainedModel, PreTrainedTokenizerBase]:
+def load(
+    contents: Contents, fetch: Fetch, resources: Resources, exact: bool = False, keep: bool = False
+) -> Iterator[LanguageModel]:
+    """``exact`` rules out bfloat16. ``keep`` holds the weights for many passes, if they fit."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    if resources.threads:
-        torch.set_num_threads(resources.threads)
-    config = _load_config(staged)
-    architecture = _architecture(config)
-    if staged.own_class and staged.own_class.casefold() != architecture.__name__.casefold():
-        raise UnsupportedError(
-            f"{staged.own_class} needs the repository's code, which is never run"
-        )
-    tokenizer = _load_tokenizer(staged, config)
-    network, report = architecture.from_pretrained(
-        staged.folder,
+    with tempfile.TemporaryDirectory(prefix="screener-") as name:
+        folder = Path(name)
+        for file, content in contents.files.items():
+            (folder / file).write_bytes(content)
+        if contents.gguf:
+            (folder / _GGUF).symlink_to(contents.gguf)
+        config = _load_config(contents, folder)
+        architecture = _architecture(config)
+        if (own := contents.own_class) and own.casefold() != architecture.__name__.casefold():
+            raise UnsupportedError(f"{own} needs the repository's code, which is never run")
+        tokenizer = _load_tokenizer(contents, folder, config)
+    build = partial(
+        architecture.from_pretrained,
+        None,
         config=config,
         dtype=torch.float32,
-        use_safetensors=True,
         use_kernels=False,
+        experts_implementation="eager",  # One expert at a time, and only those that are chosen.
         generation_config=transformers.GenerationConfig(),
         ignore_mismatched_sizes=True,  # So that they are reported, and refused below by name.
         output_loading_info=True,
-        **placement(resources, staged.float32_bytes, staged.folder / "offload"),
         **_INERT,
     )
-    if problem := _load_problem(network, report):
+    # A dry run comes first, because transformers would fill all that is missing, in memory.
+    blanks = {weight.name: _blank(weight) for weight in contents.weights}
+    if problem := _load_problem(*build(state_dict=dict(blanks), device_map="meta")):
         # A folder saved for transformers that transformers cannot load is at fault itself.
-        raise (ProbeFailedError if staged.loads_by_name else UnsupportedError)(problem)
-    return network, tokenizer
+        raise (ProbeFailedError if contents.loads_by_name else UnsupportedError)(problem)
+    device = choose_device(resources.device)
+    with closing(Stream(fetch, device, exact=exact)) as stream:
+        lazy = {w.name: Lazy(blanks[w.name], w, stream) for w in contents.weights}
+        network, _ = build(state_dict=lazy)
+        fits = keep and 4 * network.num_parameters() < room(device, resources) / 2
+        _place(network, device, keep=fits)
+        yield LanguageModel(network, tokenizer, stream, room(device, resources))
 
 
-def _load_config(staged: Staged) -> PreTrainedConfig:
-    if staged.model_type not in transformers.CONFIG_MAPPING:
+def _blank(weight: Weight) -> torch.Tensor:
+    kind = torch.float32 if "float" in weight.dtype else getattr(torch, weight.dtype, torch.uint8)
+    return torch.empty(weight.shape, dtype=kind, device="meta")
+
+
+def _place(network: PreTrainedModel, device: torch.device, keep: bool) -> None:
+    """Matrices stay in their files. Vectors and buffers are small, and are read now."""
+    placed: dict[torch.Tensor, torch.Tensor] = {}  # So that tied weights stay tied.
+
+    def place(tensor: torch.Tensor, streams: bool) -> torch.Tensor:
+        if not isinstance(tensor, Lazy):
+            return tensor.detach().to(device)
+        return tensor.on(device) if streams else tensor.on(device).load()
+
+    for module in network.modules():
+        for name, old in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            if old not in placed:
+                new = place(old, streams=old.ndim > 1 and not keep)
+                placed[old] = torch.nn.Parameter(new, old.requires_grad)
+            setattr(module, name, placed[old])
+        for name, buffer in list(module.named_buffers(recurse=False, remove_duplicate=False)):
+            setattr(module, name, place(buffer, streams=False))
+
+
+def _load_config(contents: Contents, folder: Path) -> PreTrainedConfig:
+    if contents.model_type not in transformers.CONFIG_MAPPING:
         raise UnsupportedError(
-            f"transformers {transformers.__version__} has no {staged.model_type!r} model, "
+            f"transformers {transformers.__version__} has no {contents.model_type!r} model, "
             "and a repository's own code is never run"
         )
-    source = {} if (staged.folder / "config.json").exists() else {"gguf_file": staged.gguf}
-    config: PreTrainedConfig = AutoConfig.from_pretrained(staged.folder, **source, **_INERT)
+    source = {} if "config.json" in contents.files else {"gguf_file": _GGUF}
+    config: PreTrainedConfig = AutoConfig.from_pretrained(folder, **source, **_INERT)
     for part in (config, config.get_text_config()):
-        part.update(dict(staged.overrides))
+        part.update(dict(contents.overrides))
     return config
 
 
@@ -97,16 +143,18 @@ def _architecture(config: PreTrainedConfig) -> Any:
     raise UnsupportedError(f"{name} is not a causal language model")
 
 
-def _load_tokenizer(staged: Staged, config: PreTrainedConfig) -> PreTrainedTokenizerBase:
-    source = {"config": config} if staged.has_tokenizer else {"gguf_file": staged.gguf}
+def _load_tokenizer(
+    contents: Contents, folder: Path, config: PreTrainedConfig
+) -> PreTrainedTokenizerBase:
+    source = {"config": config} if set(contents.files) - {"config.json"} else {"gguf_file": _GGUF}
     try:
         tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-            staged.folder, **source, **_INERT
+            folder, **source, **_INERT
         )
     except Exception as error:  # The tokenizers library raises bare Exceptions.
         raise UnsupportedError(_BAD_TOKENIZER) from error
     # Given files that its class does not read, transformers makes an empty tokenizer.
-    if len(tokenizer) < staged.tokens / 2:
+    if len(tokenizer) < contents.tokens / 2:
         raise UnsupportedError(_BAD_TOKENIZER)
     return tokenizer
 
@@ -115,11 +163,17 @@ def _load_problem(network: PreTrainedModel, report: Mapping[str, Any]) -> str | 
     name = type(network).__name__
     if misshapen := sorted(key for key, *_ in report["mismatched_keys"]):
         return f"The config gives {name} other shapes for {name_some(misshapen, 3)}."
-    if missing := sorted(report["missing_keys"]):
+    # transformers lets some learnt weights go missing unreported.
+    filled = (n for n, p in network.named_parameters() if p.requires_grad and not _loaded(p))
+    if missing := sorted({*report["missing_keys"], *filled}):
         return f"The weights lack {name_some(missing, 3)}, which {name} would fill at random."
     if unused := sorted(key for key in report["unexpected_keys"] if _belongs(network, key)):
         return f"The config gives {name} no place for {name_some(unused, 3)}."
     return None
+
+
+def _loaded(parameter: torch.Tensor) -> bool:
+    return getattr(parameter, "_is_hf_initialized", False)
 
 
 def _belongs(network: PreTrainedModel, key: str) -> bool:

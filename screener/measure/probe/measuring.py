@@ -1,16 +1,16 @@
 """The probe's metrics, all from one forward pass."""
 
 from collections.abc import Mapping, Sequence
+from itertools import islice
 
 import numpy as np
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
-from screener.core.errors import UnsupportedError
 from screener.core.text import name_some
 from screener.measure.geometry import dispersion
-from screener.measure.probe.batches import forward
+from screener.measure.metrics.forward import weights_of
+from screener.measure.probe.batches import Outcome, forward
 from screener.measure.probe.model import LanguageModel
-from screener.measure.probe.passages import Passage, encode
+from screener.measure.probe.passages import Passage, default_budget, within_budget
 from screener.measure.probe.reference import ReferenceText
 from screener.measure.readings import Readings
 
@@ -24,74 +24,71 @@ _STATE_METRICS = (
 # An unknown token stands for any text at no cost, so past this share the loss is flattered.
 _MAX_UNKNOWN_SHARE = 0.05
 
+Scored = Mapping[Passage, Sequence[Outcome]]
+"""Each passage's outcomes, one for each of its windows."""
+
 
 def measure(
-    network: PreTrainedModel,
-    tokenizer: PreTrainedTokenizerBase,
+    model: LanguageModel,
     reference: Mapping[str, ReferenceText],
     tokenizer_family: str = "",
+    budget: int | None = None,
 ) -> Readings:
-    """Probe a loaded float32 model in this process. Its training mode is left as it was."""
-    was_training = network.training
-    try:
-        model = LanguageModel(network.eval(), tokenizer)
-        readings, nonfinite = Readings(), {}
-        for domain, text in reference.items():
-            nonfinite[domain] = _measure_domain(model, domain, text, tokenizer_family, readings)
-    finally:
-        network.train(was_training)
+    readings, encoded = Readings(), {}
+    for domain, text in reference.items():
+        passages = model.encode(text.passages)
+        if _spelled(passages, model.tokenizer.unk_token_id):
+            encoded[domain] = passages
+        else:
+            readings.skip(
+                _metrics(domain), f"the tokenizer cannot spell the {domain} reference text"
+            )
+    chosen = within_budget(encoded, budget or default_budget(model.network.num_parameters()))
+    windows = [w for passages in chosen.values() for p in passages for w in p.windows]
+    outcomes, nonfinite = iter(forward(model, windows)), {}
+
+    for domain, passages in chosen.items():
+        scored = {p: list(islice(outcomes, len(p.windows))) for p in passages if p.windows}
+        nonfinite[domain] = sum(not each.finite for some in scored.values() for each in some)
+        if nonfinite[domain]:
+            readings.skip(
+                _metrics(domain), f"outputs on the {domain} reference text are not finite"
+            )
+            continue
+        # Of the passages that were read, so that a mean is never compared with one over others.
+        digest = ReferenceText.of(reference[domain].passages[: len(passages)]).digest
+        _record_loss(f"bits_per_byte_{domain}", scored, digest, readings)
+        if domain == _STATES_DOMAIN:
+            _record_states(scored, digest, tokenizer_family, readings)
+
     evidence = name_some(f"{count} in {domain}" for domain, count in nonfinite.items() if count)
     readings.record("nonfinite_outputs", sum(nonfinite.values()), evidence=evidence)
+    readings.record("probe_tokens", sum(len(w.ids) for w in windows), evidence=model.hardware)
     return readings
 
 
-def _measure_domain(
-    model: LanguageModel, domain: str, text: ReferenceText, family: str, readings: Readings
-) -> int:
-    """Record one domain's metrics, and return how many of its sequences were not finite."""
-    loss = f"bits_per_byte_{domain}"
-    wants_states = domain == _STATES_DOMAIN
-    metrics = [loss, *_STATE_METRICS] if wants_states else [loss]
-    passages = [
-        p for p in encode(model.tokenizer, text.passages, model.context_length) if p.windows
-    ]
-    if not _tokens_usable(model, passages):
-        readings.skip(metrics, f"the tokenizer cannot spell the {domain} reference text")
-        return 0
-
-    windows = [window for passage in passages for window in passage.windows]
-    owners = [number for number, passage in enumerate(passages) for _ in passage.windows]
-    bits, states, nonfinite = np.zeros(len(passages)), [], 0
-    for index, outcome in forward(model, windows):
-        bits[owners[index]] += outcome.bits
-        nonfinite += not outcome.finite
-        # A passage's later windows are neither independent of its first nor of a like length.
-        if wants_states and windows[index] is passages[owners[index]].windows[0]:
-            states.append(outcome.states)
-    if nonfinite:
-        readings.skip(metrics, f"outputs on the {domain} reference text are not finite")
-        return nonfinite
-
-    value, stderr = dispersion.ratio_of_sums(bits, [p.scored_bytes for p in passages])
-    readings.record(loss, value, stderr=stderr, reference=text.digest)
-    if wants_states:
-        _record_states(states, text.digest, family, readings)
-    return 0
+def _metrics(domain: str) -> list[str]:
+    return [f"bits_per_byte_{domain}", *(_STATE_METRICS if domain == _STATES_DOMAIN else ())]
 
 
-def _tokens_usable(model: LanguageModel, passages: Sequence[Passage]) -> bool:
+def _spelled(passages: Sequence[Passage], unknown: int | None) -> bool:
     ids = [token for p in passages for w in p.windows for token in w.ids[w.text_from :]]
-    highest = max((max(w.ids) for p in passages for w in p.windows), default=0)
-    if highest >= model.rows:
-        raise UnsupportedError(
-            f"the tokenizer gives token {highest:,}, but the model has {model.rows:,} rows"
-        )
-    return bool(ids) and ids.count(model.tokenizer.unk_token_id) <= _MAX_UNKNOWN_SHARE * len(ids)
+    return bool(ids) and sum(token == unknown for token in ids) <= _MAX_UNKNOWN_SHARE * len(ids)
 
 
-def _record_states(
-    sequences: Sequence[dispersion.States], digest: str, family: str, readings: Readings
-) -> None:
+def _record_loss(name: str, scored: Scored, digest: str, readings: Readings) -> None:
+    bits = {passage: sum(each.bits for each in some) for passage, some in scored.items()}
+    value, stderr = dispersion.ratio_of_sums([*bits.values()], [p.scored_bytes for p in bits])
+    readings.record(name, value, stderr=stderr, reference=digest)
+    readings.record_vector(name, {p.id: bits[p] / p.scored_bytes for p in bits if p.scored_bytes})
+    readings.record_vector(weights_of(name), {p.id: p.scored_bytes for p in bits})
+
+
+def _record_states(scored: Scored, digest: str, family: str, readings: Readings) -> None:
+    # A passage's later windows are neither independent of its first nor of a like length.
+    sequences = [some[0].states for some in scored.values()]
+    each = {p.id: dispersion.dispersion(some[0].states) for p, some in scored.items()}
+    readings.record_vector("hidden_dispersion", each)
     share, dimension = dispersion.rogue_share(sequences)
     estimates = (
         dispersion.dispersion_within(sequences),

@@ -1,20 +1,26 @@
 """A causal model in two halves: tokens to final states, and states to logits."""
 
 import copy
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from screener.core.errors import UnsupportedError
+from screener.measure.probe.padding import running, skipping_padding
+from screener.measure.probe.passages import Passage, encode
+from screener.measure.probe.stream import Stream
 
 # Longer windows cost more for each token and say no more about a checkpoint's health.
 MAX_CONTEXT = 1024
 _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "context_length")
 # Rounding moves outputs by about 1e-6 of their range, and attending to later tokens by over 1e-2.
 _TOLERANCE = 1e-3
+# The weights are read once a batch. This holds a large model's default budget, with its padding.
+_BATCH_TOKENS = 3072
+_BATCH_BYTES = 160  # For each token and each unit of width: twice what a Llama block holds.
 
 
 class LanguageModel:
@@ -23,25 +29,54 @@ class LanguageModel:
     The split is found by watching a short trial pass, and checked against that pass's logits.
     """
 
-    def __init__(self, network: PreTrainedModel, tokenizer: PreTrainedTokenizerBase) -> None:
-        if other := {p.dtype for p in network.parameters()} - {torch.float32}:
-            raise UnsupportedError(
-                f"the probe computes in float32, and this model is {other.pop()}"
-            )
-        self.network = network
-        self.tokenizer = tokenizer
+    def __init__(
+        self,
+        network: PreTrainedModel,
+        tokenizer: PreTrainedTokenizerBase,
+        stream: Stream | None = None,
+        room: int = 1 << 32,
+    ) -> None:
+        """``stream`` feeds the network's lazy weights, if it has any. ``room`` is in bytes."""
+        if other := {p.dtype for p in network.parameters() if p.is_floating_point()} - {
+            torch.float
+        }:
+            raise UnsupportedError(f"the probe computes in float32, not in {other.pop()}")
+        self.network, self.tokenizer, self.room = network.eval(), tokenizer, room
         self.context_length = _context_length(network)
-        self.device = torch.device("cpu") if network.device.type == "meta" else network.device
+        self.device = network.device
         self.rows: int = network.config.get_text_config().vocab_size
+        self._stream = stream or Stream(None, self.device)
         first, second, third = (self.rows * n // 5 for n in (1, 2, 3))
         trial = torch.tensor([[first, second, third], [first, third, second]], device=self.device)
-        with torch.inference_mode(), full_precision():
+        with evaluating(), self._stream.rehearsal():
             self.body, self._body_output, logits = _watch(network, trial)
+            states = self._body_output.last_hidden_state
             self._check_split(trial, logits)
+            self._skips_padding = self._can_skip_padding(trial, states)
+        self.batch_tokens: int = min(_BATCH_TOKENS, room // _BATCH_BYTES // states.shape[-1])
 
-    def states(self, ids: torch.Tensor) -> torch.Tensor:
-        """[batch, length] ids to [batch, length, width] states after the last norm."""
-        states: torch.Tensor = self.body(input_ids=ids.to(self.device), use_cache=False)[0]
+    @property
+    def hardware(self) -> str:
+        name = torch.cuda.get_device_name(self.device) if self.device.type == "cuda" else ""
+        return f"{name or self.device.type}, {str(self._stream.precision).removeprefix('torch.')}"
+
+    def encode(self, texts: Sequence[str]) -> list[Passage]:
+        passages = encode(self.tokenizer, texts, self.context_length)
+        highest = max((max(w.ids) for p in passages for w in p.windows), default=0)
+        if highest >= self.rows:
+            raise UnsupportedError(
+                f"the tokenizer gives token {highest:,}, but the model has {self.rows:,} rows"
+            )
+        return passages
+
+    def states(self, ids: torch.Tensor, lengths: Sequence[int] = ()) -> torch.Tensor:
+        """[batch, length] ids to [batch, length, width] states after the last norm.
+
+        Given the sequences' ``lengths``, it spends little on the states past them.
+        """
+        skips = lengths and self._skips_padding and min(lengths) < ids.shape[1]
+        with skipping_padding(self.body, lengths, self.device) if skips else nullcontext():
+            states: torch.Tensor = self.body(input_ids=ids.to(self.device), use_cache=False)[0]
         return states
 
     def logits(self, states: torch.Tensor) -> torch.Tensor:
@@ -49,7 +84,7 @@ class LanguageModel:
         output = copy.copy(self._body_output)
         output["last_hidden_state"] = states[None]
         unread = torch.zeros((1, len(states)), dtype=torch.long, device=self.device)
-        with _answering(self.body, output):
+        with running(self.body, lambda *_, **__: output), self._stream.centered():
             logits: torch.Tensor = self.network(input_ids=unread, use_cache=False).logits[0]
         return logits
 
@@ -61,16 +96,23 @@ class LanguageModel:
         if _differ(self.logits(states.flatten(0, 1)), logits.flatten(0, 1)):
             raise UnsupportedError(f"{name}'s logits do not follow from its final states alone")
 
+    def _can_skip_padding(self, trial: torch.Tensor, states: torch.Tensor) -> bool:
+        with suppress(Exception), skipping_padding(self.body, [2, 3], self.device):
+            found = self.states(trial)
+            alike = not (_differ(found[0, :2], states[0, :2]) or _differ(found[1], states[1]))
+            return alike and bool(found.isfinite().all())
+        return False
+
 
 @contextmanager
-def full_precision() -> Iterator[None]:
-    """No autocast, and no TF32 inside float32 products, whatever the caller chose."""
+def evaluating() -> Iterator[None]:
+    """No gradients, no autocast and no TF32 inside float32 products, whatever the caller chose."""
     backends: list[Any] = [
         torch.backends.cuda.matmul,
         torch.backends.cudnn.conv,  # type: ignore[attr-defined]
         torch.backends.mkldnn.matmul,  # type: ignore[attr-defined]
     ]
-    with ExitStack() as restore:
+    with torch.no_grad(), ExitStack() as restore:
         for device in ("cpu", "cuda"):
             restore.enter_context(torch.autocast(device, enabled=False))
         for backend in backends:
@@ -110,20 +152,6 @@ def _watch(
     if not bodies:
         raise UnsupportedError(f"{type(network).__name__} does not expose its final states")
     return *bodies[-1], logits
-
-
-@contextmanager
-def _answering(module: torch.nn.Module, output: object) -> Iterator[None]:
-    """Have a module return this without running. accelerate may have set a forward of its own."""
-    attributes = vars(module)
-    own = attributes.get("forward")
-    attributes["forward"] = lambda *_, **__: output
-    try:
-        yield
-    finally:
-        del attributes["forward"]
-        if own:
-            attributes["forward"] = own
 
 
 def _differ(one: torch.Tensor, other: torch.Tensor) -> bool:

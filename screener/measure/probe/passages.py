@@ -1,11 +1,16 @@
-"""Turns passages into the token sequences that a model reads."""
+"""Turns passages into the token sequences that a model reads, as many as a budget allows."""
 
-from collections.abc import Iterator, Sequence
+import hashlib
+import math
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from transformers import PreTrainedTokenizerBase
 
 _LONGEST_CHARACTER = 5  # In tokens: four bytes of UTF-8, after a word-start mark.
+# From so many parameters up, so many tokens. Steps, so that a few new rows do not change the text.
+_BUDGETS = {5e9: 1500, 2.5e9: 3000}
+_FEWEST_PASSAGES = 3  # Of each domain, for a standard error.
 
 
 @dataclass(frozen=True)
@@ -19,8 +24,10 @@ class Window:
     """Position of the first token whose prediction counts."""
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Passage:
+    id: str
+    """From its text alone, so that any two checkpoints that have read it can be paired on it."""
     windows: tuple[Window, ...]
     """Empty if the text is too short to predict anything."""
     scored_bytes: int
@@ -40,8 +47,33 @@ def encode(
     for text, ids in zip(texts, encoded["input_ids"], strict=True):
         given, given_bytes = _opening(tokenizer, ids)
         windows = tuple(_windows(start, ids, given, context_length))
-        passages.append(Passage(windows, len(text.encode()) - given_bytes))
+        name = hashlib.sha256(text.encode()).hexdigest()[:12]
+        passages.append(Passage(name, windows, len(text.encode()) - given_bytes))
     return passages
+
+
+def default_budget(parameters: int) -> float:
+    return next((tokens for size, tokens in _BUDGETS.items() if parameters >= size), math.inf)
+
+
+def within_budget(
+    domains: Mapping[str, Sequence[Passage]], budget: float
+) -> dict[str, Sequence[Passage]]:
+    """The first passages of each domain, in equal shares. A larger budget extends a smaller."""
+    queue = []
+    for domain, passages in domains.items():
+        spent = 0
+        for number, passage in enumerate(passages):
+            tokens = sum(len(window.ids) for window in passage.windows)
+            queue.append((number >= _FEWEST_PASSAGES, spent, domain, number, tokens))
+            spent += tokens
+    counts = dict.fromkeys(domains, 0)
+    for optional, _, domain, _, tokens in sorted(queue):
+        budget -= tokens
+        if optional and budget < 0:
+            break
+        counts[domain] += 1
+    return {domain: passages[: counts[domain]] for domain, passages in domains.items()}
 
 
 def start_tokens(tokenizer: PreTrainedTokenizerBase) -> list[int]:

@@ -2,47 +2,69 @@
 
 import ctypes
 import gc
+import logging
+import sys
+import threading
 from contextlib import suppress
+from functools import partial
+from typing import Any
 
 from screener.core.errors import ProbeFailedError, ScreenerError
-from screener.measure.probe.jobs import Job, Reply
+from screener.measure.probe.prober import Job, Reply
 from screener.measure.readings import Readings
 from screener.measure.worker import Channel
 
+# transformers calls these whenever they are installed. They need weights in memory, and use TF32.
+_KERNELS = ("causal_conv1d", "fla", "kernels", "mamba_ssm")
 
-def serve(parent: Channel) -> None:
+
+class _Parent(logging.Handler):
+    """The parent reads weights for this process, and logs for it."""
+
+    def __init__(self, channel: Channel) -> None:
+        super().__init__()
+        self._channel, self._turn = channel, threading.Lock()
+
+    def call(self, *request: object) -> Any:
+        with self._turn:
+            self._channel.send(request)
+            return self._channel.receive()
+
+    def emit(self, record: logging.LogRecord) -> None:
+        self.call("log", record.levelno, record.getMessage())
+
+
+def serve(channel: Channel) -> None:
+    sys.modules.update(dict.fromkeys(_KERNELS))  # type: ignore[arg-type]
     import torch
 
     import screener.measure.probe.loading  # noqa: F401
 
+    parent, log = _Parent(channel), logging.getLogger("screener")
+    log.addHandler(parent)
+    log.setLevel(logging.INFO)
     gc.freeze()  # Or each collection would walk all of torch and transformers.
     while True:
-        outcome = _attempt(parent.receive())
+        outcome = _attempt(channel.receive(), parent)
         used_mps = torch.backends.mps.is_available() and torch.mps.driver_allocated_memory() > 0
-        parent.send(Reply(outcome, used_gpu=torch.cuda.is_initialized() or used_mps))
+        channel.send(Reply(outcome, used_gpu=torch.cuda.is_initialized() or used_mps))
         del outcome
-        _release_memory()
+        gc.collect()
+        with suppress(AttributeError):  # glibc keeps freed pages unless it is asked.
+            ctypes.CDLL(None).malloc_trim(0)
 
 
-def _attempt(job: Job) -> Readings | ScreenerError:
+def _attempt(job: Job, parent: _Parent) -> Readings | ScreenerError:
     from screener.measure.probe.batches import out_of_memory
     from screener.measure.probe.loading import load
     from screener.measure.probe.measuring import measure
 
     try:
-        return measure(*load(job.staged, job.resources), job.reference, job.tokenizer_family)
+        with load(job.contents, partial(parent.call, "read"), job.resources) as model:
+            return measure(model, job.reference, job.tokenizer_family, job.tokens)
     except ScreenerError as error:
         return error
     except Exception as error:
         if out_of_memory(error):
-            return ProbeFailedError(
-                "The probe ran out of memory. Set a memory cap, so that it offloads the model."
-            )
+            return ProbeFailedError("The probe ran out of memory. Free some, or change the device.")
         return ProbeFailedError(f"The probe failed with {type(error).__name__}: {error!s:.300}")
-
-
-def _release_memory() -> None:
-    """glibc keeps freed pages unless it is asked, which would hold a model's worth for months."""
-    gc.collect()
-    with suppress(AttributeError):
-        ctypes.CDLL(None).malloc_trim(0)

@@ -1,0 +1,111 @@
+"""All that building a model takes, as plain data that holds nothing able to run or fetch."""
+
+import codecs
+import json
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from numpy.typing import NDArray
+
+from screener.checkpoints.checkpoint import Checkpoint
+from screener.checkpoints.config import architecture, model_type
+from screener.checkpoints.documents import read_bytes, read_object
+from screener.checkpoints.formats.stored import StoredTensor
+from screener.checkpoints.tensor import Tensor
+from screener.measure.probe.conversion import Conversion
+from screener.measure.probe.dequantization import can_expand
+from screener.sources.files import Folder
+
+_VOCABULARY_FILE = re.compile(
+    r"tokenizer\.json|tekken\.json|vocab\.(json|txt)|merges\.txt"
+    r"|(tokenizer|spiece|spm|tiktoken|sentencepiece\.bpe)\.model"
+)
+_TOKENIZER_SETTINGS = ("tokenizer_config.json", "special_tokens_map.json", "added_tokens.json")
+# Keys that name code, Hub kernels or other files, or that change what a forward pass returns.
+_UNSAFE_KEY = re.compile(
+    r"_.*|auto_map|custom_pipelines|.*_implementation|.*_files?|transformers_weights"
+    r"|(quantization|compression|fusion|distributed|kernel)_config|(use_\w+_)?backbone"
+    r"|output_(hidden_states|attentions|router_logits)|return_dict|torchscript"
+    r"|chat_template|init_inputs|vocab|merges"
+)
+
+Fetch = Callable[[str, int, int], NDArray[Any]]
+"""A span of the named weight's elements, from the checkpoint's own reader."""
+
+
+@dataclass(frozen=True)
+class Weight:
+    name: str
+    shape: tuple[int, ...]
+    dtype: str
+    place: tuple[Path, int] | None
+    """The file and offset, if it lies there just as it is. Any other is fetched."""
+
+
+@dataclass(frozen=True)
+class Contents:
+    weights: tuple[Weight, ...]
+    files: Mapping[str, bytes]
+    """The config and the tokenizer."""
+    gguf: Path | None
+    """A GGUF file, whose metadata stands in for an absent config or tokenizer."""
+    model_type: str
+    own_class: str | None
+    """The model's class, if the repository brings its own code."""
+    overrides: Mapping[str, Any]
+    loads_by_name: bool
+    tokens: int
+
+
+def contents_of(checkpoint: Checkpoint, conversion: Conversion) -> Contents:
+    weights, config, files = checkpoint.weights, checkpoint.config, {}
+    gguf = weights.files[0].path if weights.layout == "gguf" else None
+    if checkpoint.config_folder or not gguf:
+        files["config.json"] = json.dumps(_inert(config)).encode()
+    if checkpoint.tokenizer_folder and not (weights.vocabulary and gguf):
+        files |= _tokenizer_files(checkpoint.tokenizer_folder, model_type(config))
+    return Contents(
+        weights=tuple(_weight(name, tensor) for name, tensor in conversion.tensors.items()),
+        files=files,
+        gguf=gguf and gguf.absolute(),
+        model_type=model_type(config),
+        own_class=architecture(config) if "auto_map" in config else None,
+        overrides=conversion.overrides,
+        loads_by_name=weights.loads_by_name and not (weights.adapter or can_expand(config)),
+        tokens=len(checkpoint.vocabulary.tokens) if checkpoint.vocabulary else 0,
+    )
+
+
+def _weight(name: str, tensor: Tensor) -> Weight:
+    if isinstance(tensor, StoredTensor) and tensor.source.path:
+        place = tensor.source.path.absolute(), tensor.origin() + tensor.offset
+        return Weight(name, tensor.shape, tensor.dtype, place)
+    return Weight(name, tensor.shape, "float32" if tensor.is_float else tensor.dtype, None)
+
+
+def _tokenizer_files(folder: Folder, family: str) -> dict[str, bytes]:
+    files = {}
+    if family in ("llama", "mistral") and "tokenizer.model" in folder.files:
+        # Meta and Mistral ship it with no settings, and add the start token in their code. Where
+        # "<s>" is not in the file, it gets the first id after the file's, as Llama 3's does.
+        files["tokenizer_config.json"] = b'{"add_bos_token": true, "bos_token": "<s>"}'
+    for name, file in folder.files.items():
+        if name in _TOKENIZER_SETTINGS:
+            stated = read_object(folder, name)
+            kept = stated if name == "added_tokens.json" else _inert(stated)
+            files[name] = json.dumps(kept).encode()
+        elif _VOCABULARY_FILE.fullmatch(name):
+            files[name] = read_bytes(file).removeprefix(codecs.BOM_UTF8)
+    return files
+
+
+def _inert(settings: Mapping[str, Any]) -> dict[str, Any]:
+    """A copy without the unsafe keys, at any depth. ``__type`` and ``__float__`` tag plain data."""
+    return {
+        key: _inert(value) if isinstance(value, dict) else value
+        for key, value in settings.items()
+        if key in ("__type", "__float__") or not _UNSAFE_KEY.fullmatch(key)
+    }

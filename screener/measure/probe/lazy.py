@@ -1,0 +1,184 @@
+"""A tensor that holds no values, and reads them whenever torch computes with it.
+
+transformers loads these as it would any weights, and its renaming, fusing and splitting of them is
+only noted down. Model code then runs unchanged. There is no other way to the values, so none can
+be missed: an operation that is not known here reads its whole operand.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+from torch.utils._pytree import tree_leaves, tree_map_only
+
+from screener.core.errors import UnsupportedError
+from screener.measure.probe.contents import Weight
+from screener.measure.probe.stream import Stream, pieces_of
+
+aten = torch.ops.aten
+_COPIES = {aten.alias, aten.clone, aten.detach}
+_REARRANGEMENTS = {
+    *(aten.cat, aten.stack, aten.split, aten.split_with_sizes, aten.select, aten.slice),
+    *(aten.t, aten.transpose, aten.permute, aten.squeeze, aten.unsqueeze),
+    *(aten.view.default, aten._unsafe_view),
+}
+_SMALL_TABLE = 1 << 20  # Elements. Quicker to read whole than row by row.
+
+
+@dataclass(frozen=True, eq=False)
+class _Step:
+    """An operation that has been put off."""
+
+    operation: Callable[..., Any]
+    arguments: tuple[Any, ...]
+    output: int = 0
+
+    def run(self, read: Callable[["Lazy"], torch.Tensor]) -> torch.Tensor:
+        results = self.operation(*tree_map_only(Lazy, read, self.arguments))
+        result: torch.Tensor = tree_leaves(results)[self.output]
+        return result
+
+
+class Lazy(torch.Tensor):
+    origin: Weight | _Step
+    stream: Stream
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __new__(cls, like: torch.Tensor, origin: Weight | _Step, stream: Stream) -> "Lazy":
+        """``like`` gives the shape and the type, and the device unless that is ``meta``."""
+        device = "cpu" if like.is_meta else like.device
+        lazy = cls._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=device)
+        lazy.origin, lazy.stream = origin, stream
+        return lazy
+
+    def __repr__(self, **_: object) -> str:  # type: ignore[override]
+        return f"Lazy({tuple(self.shape)})"
+
+    def on(self, device: torch.device) -> "Lazy":
+        like = torch.empty((), dtype=self.dtype, device=device).expand(self.shape)
+        return Lazy(like, self.origin, self.stream)
+
+    def load(self) -> torch.Tensor:
+        return self._stored().to(self.device, self.dtype).contiguous()
+
+    def _stored(self) -> torch.Tensor:
+        """The values, on the CPU and in whatever type they were read."""
+        origin = self.origin
+        if isinstance(origin, Weight):
+            return self.stream.read(origin, 0, len(self) if self.ndim else 1).view(self.shape)
+        source, *rest = origin.arguments
+        if origin.operation is aten.select.int and rest[0] == 0:
+            return Lazy._row(source, rest[1] % len(source))[0]
+        if origin.operation is aten.view.default:
+            origin = replace(origin, operation=torch.reshape)
+        return origin.run(Lazy._stored)
+
+    def _row(self, index: int) -> torch.Tensor:
+        """One index of the first axis, which is kept. This is how one expert is read alone."""
+        origin = self.origin
+        if isinstance(origin, Weight):
+            return self.stream.read(origin, index, index + 1)
+        source, *axes = origin.arguments
+        if origin.operation is aten.stack.default and not any(axes):
+            return Lazy._stored(source[index])[None]
+        across = (aten.cat.default, aten.transpose.int)
+        if origin.operation in across and axes and all(axis % self.ndim for axis in axes):
+            return origin.run(lambda part: part._row(index))
+        return self._stored()[index : index + 1]
+
+    @classmethod
+    def __torch_dispatch__(  # type: ignore[override]
+        cls, operation: Any, _: object, args: tuple[Any, ...] = (), kwargs: Any = None
+    ) -> Any:
+        tensors = [each for each in tree_leaves((args, kwargs)) if isinstance(each, torch.Tensor)]
+        first, kind = tensors[0], operation.overloadpacket
+        if isinstance(first, Lazy) and kind in _COPIES:
+            return Lazy(first, first.origin, first.stream)
+        if isinstance(first, Lazy) and operation._schema.is_mutable:
+            return _change(first, operation, args, kwargs)
+        all_lazy = all(isinstance(tensor, Lazy) for tensor in tensors)
+        if all_lazy and {kind, operation} & _REARRANGEMENTS and not kwargs:
+            return _put_off(tensors[0], operation, args)
+        shortcut = _SHORTCUTS.get(operation)
+        if shortcut and not kwargs and (result := shortcut(*args)) is not None:
+            return result
+        args, kwargs = tree_map_only(Lazy, Lazy.load, (args, kwargs or {}))
+        return operation(*args, **kwargs)
+
+
+def _put_off(first: Any, operation: Any, args: tuple[Any, ...]) -> Any:
+    def blank(lazy: Lazy) -> torch.Tensor:
+        return torch.empty(lazy.shape, dtype=lazy.dtype, device="meta")
+
+    shaped = operation(*tree_map_only(Lazy, blank, args))
+    results = [
+        Lazy(like, _Step(operation, args, number), first.stream).on(first.device)
+        for number, like in enumerate(tree_leaves(shaped))
+    ]
+    return results[0] if isinstance(shaped, torch.Tensor) else results
+
+
+def _change(target: Lazy, operation: Any, args: tuple[Any, ...], kwargs: Any) -> Lazy:
+    """RWKV rescales its weights in place. A change through a view would not reach its weight."""
+    if not isinstance(target, torch.nn.Parameter):
+        raise UnsupportedError(f"the model changes a part of a weight as it runs ({operation})")
+    before = target.on(target.device)
+    target.origin = _Step(lambda _: operation(before.load(), *args[1:], **kwargs).cpu(), (None,))
+    return target
+
+
+def _multiply(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor | None:
+    if isinstance(x, Lazy) or not isinstance(matrix, Lazy) or x.dtype is not torch.float32:
+        return None
+    stream, origin = matrix.stream, matrix.origin
+    if isinstance(origin, _Step) and origin.operation in (aten.t.default, aten.permute.default):
+        stored = origin.arguments[0]
+        transposes = origin.arguments[1:] in ((), ([1, 0],))
+        if transposes and isinstance(stored.origin, Weight):
+            return stream.product(x, stream.pieces(stored.origin), len(stored))
+
+    def whole() -> Iterator[torch.Tensor]:
+        if not stream.rehearsing:
+            yield Lazy._stored(matrix).T
+
+    return stream.product(x, whole(), matrix.shape[1])
+
+
+def _multiply_and_add(bias: torch.Tensor, x: torch.Tensor, matrix: torch.Tensor) -> Any:
+    product = _multiply(x, matrix)
+    return None if product is None else product.add_(bias)
+
+
+def _multiply_each(xs: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
+    return torch.stack([xs[number] @ matrices[number] for number in range(len(xs))])
+
+
+def _look_up(table: torch.Tensor, ids: torch.Tensor, *_: object) -> torch.Tensor | None:
+    is_stored = isinstance(table, Lazy) and isinstance(table.origin, Weight)
+    if not is_stored or table.numel() <= _SMALL_TABLE:
+        return None
+    wanted, places = ids.unique(return_inverse=True)
+    if wanted[0] < 0 or wanted[-1] >= len(table):
+        raise IndexError("index out of range in an embedding")
+    rows = torch.cat([Lazy._row(table, index) for index in wanted.tolist()])  # type: ignore[arg-type]
+    return rows.to(table.device, table.dtype)[places]
+
+
+def _equal(one: Any, other: Any) -> bool | None:
+    """transformers compares a stored head with the matrix that the config ties it to."""
+    weights = [getattr(tensor, "origin", None) for tensor in (one, other)]
+    if one.shape != other.shape or not one.ndim or not all(isinstance(w, Weight) for w in weights):
+        return None
+    pairs = zip(pieces_of(one.origin), pieces_of(other.origin), strict=True)
+    return all(one.stream.read(*a).float().equal(one.stream.read(*b).float()) for a, b in pairs)
+
+
+_SHORTCUTS: dict[object, Callable[..., Any]] = {
+    aten.mm.default: _multiply,
+    aten.addmm.default: _multiply_and_add,
+    aten.bmm.default: _multiply_each,
+    aten.embedding.default: _look_up,
+    aten.equal.default: _equal,
+}
+"""Operations that need only a part of a weight at a time. One that gives None is passed over."""

@@ -1,0 +1,136 @@
+"""Reads a model's weights as its products need them, a piece ahead, and does those products."""
+
+import math
+import time
+from collections.abc import Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from functools import cache
+
+import torch
+
+from screener.core.errors import ChangedError
+from screener.measure.probe.contents import Fetch, Weight
+
+_PIECE_ELEMENTS = 1 << 25
+# Narrower matrices cost little, and among them are routers, where rounding picks another expert.
+_NARROWEST_HALVED = 512
+_WORTHWHILE_SPEEDUP = 1.25
+_REHEARSED_RANK = 8
+
+Piece = tuple[Weight, int, int]
+"""A span of a weight's rows."""
+
+
+class Stream:
+    def __init__(self, fetch: Fetch | None, device: torch.device, *, exact: bool = False) -> None:
+        """With ``exact``, every product is in float32."""
+        self.device = device
+        self.precision = torch.float32
+        """The narrowest that a product has had."""
+        self.rehearsing = self._centering = False
+        self._fetch, self._exact = fetch, exact
+        self._following: dict[Weight | None, Weight] = {}
+        self._latest: Weight | None = None
+        self._ahead: dict[Piece, Future[torch.Tensor]] = {}
+        self._reader = ThreadPoolExecutor(1, thread_name_prefix="weights")
+
+    def close(self) -> None:
+        self._reader.shutdown()
+
+    @contextmanager
+    def rehearsal(self) -> Iterator[None]:
+        """Products read nothing and give made-up values, and their order is learnt."""
+        self.rehearsing = True
+        try:
+            yield
+        finally:
+            self.rehearsing = False
+
+    @contextmanager
+    def centered(self) -> Iterator[None]:
+        """A matrix's mean row is multiplied apart, in float32: a head's would swamp the logits."""
+        self._centering = True
+        try:
+            yield
+        finally:
+            self._centering = False
+
+    def read(self, weight: Weight, start: int, stop: int) -> torch.Tensor:
+        """Rows, on the CPU and in their stored type."""
+        shape, width = (stop - start, *weight.shape[1:]), math.prod(weight.shape[1:])
+        kind: torch.dtype = getattr(torch, weight.dtype)
+        if weight.place is None:
+            assert self._fetch
+            fetched = self._fetch(weight.name, start * width, stop * width)
+            return torch.from_numpy(fetched.view("uint8")).view(kind).view(shape)
+        values, (path, offset) = torch.empty(shape, dtype=kind), weight.place
+        with path.open("rb") as file:
+            file.seek(offset + start * width * kind.itemsize)
+            if file.readinto(values.view(-1).view(torch.uint8).numpy().data) < values.nbytes:
+                raise ChangedError(f"{path} was cut short while it was being read.")
+        return values
+
+    def pieces(self, weight: Weight) -> Iterator[torch.Tensor]:
+        """A matrix's rows. While one piece is in use, the next that will be wanted is read."""
+        if self.rehearsing:
+            self._following.setdefault(self._latest, weight)
+            self._latest = weight
+            return
+        own, following = pieces_of(weight), self._following.get(weight)
+        coming = own[1:] + (pieces_of(following) if following else [])
+        for number, piece in enumerate(own):
+            early = self._ahead.get(piece)
+            values = early.result() if early else self.read(*piece)
+            self._ahead = {p: self._reader.submit(self.read, *p) for p in coming[number:][:1]}
+            yield values
+
+    def product(self, x: torch.Tensor, pieces: Iterable[torch.Tensor], rows: int) -> torch.Tensor:
+        """x · Wᵀ in float32, for a W that comes in pieces of its rows."""
+        kind = torch.float32
+        if min(rows, x.shape[1]) >= _NARROWEST_HALVED and not (self._exact or self.rehearsing):
+            kind = self.precision = faster_type(self.device)
+        result, narrowed, done = x.new_empty(len(x), rows), x.to(kind), 0
+        for piece in pieces:
+            part, piece = result[:, done : done + len(piece)], piece.to(self.device)
+            done += len(piece)
+            if kind is torch.float32:
+                torch.mm(x, piece.float().T, out=part)
+            elif self._centering:
+                piece = piece if piece.dtype is kind else piece.float()
+                mean = piece[:: max(1, len(piece) // 64)].mean(dim=0)
+                part.copy_(narrowed @ (piece - mean).to(kind).T).add_(x @ mean.float()[:, None])
+            else:
+                part.copy_(narrowed @ piece.to(kind).T)
+        if self.rehearsing:
+            return x @ _noise(x.shape[1], x.device).T @ _noise(rows, x.device) * rows**0.5 / 10
+        return result
+
+
+def pieces_of(weight: Weight) -> list[Piece]:
+    rows = weight.shape[0]
+    count = max(1, min(rows, math.ceil(math.prod(weight.shape) / _PIECE_ELEMENTS)))
+    return [(weight, rows * n // count, rows * (n + 1) // count) for n in range(count)]
+
+
+@cache
+def faster_type(device: torch.device) -> torch.dtype:
+    """By trial: a processor that has no bfloat16 of its own is slower in it than in float32."""
+
+    def seconds(kind: torch.dtype) -> float:
+        size = 768 if device.type == "cpu" else 4096
+        matrix, times = torch.ones(size, size, dtype=kind, device=device), []
+        for _ in range(5):
+            start = time.perf_counter()
+            (matrix[: size // 3] @ matrix.T)[0, 0].item()
+            times.append(time.perf_counter() - start)
+        return min(times)
+
+    pays = seconds(torch.bfloat16) * _WORTHWHILE_SPEEDUP < seconds(torch.float32)
+    return torch.bfloat16 if pays else torch.float32
+
+
+@cache
+def _noise(size: int, device: torch.device) -> torch.Tensor:
+    seeded = torch.Generator().manual_seed(size)
+    return (torch.randn(_REHEARSED_RANK, size, generator=seeded) / size**0.5).to(device)
