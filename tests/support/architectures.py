@@ -103,3 +103,36 @@ def _materialise(model):
         if (weight := embedding_weight(model, side)) is not None:
             weight.fill_(mark)
     return model
+
+
+def streaming_error(model_type, folder):
+    """How far the probe's loss is from plain transformers', for a tiny model of random weights.
+
+    None if transformers cannot build, save, load and run one.
+    """
+    from screener.measure.probe.batches import forward
+    from screener.measure.probe.loading import open_model
+    from screener.measure.probe.passages import Window
+    from tests.support.models import save, tiny_tokenizer
+    from tests.support.probing import CPU, checkpoint_at
+
+    torch.manual_seed(0)
+    sequences = [torch.randint(5, 290, (length,)) for length in (9, 5, 7)]
+    try:
+        model = tiny_model(model_type, (KINDS["vision-language"] | KINDS["causal"])[model_type])
+        for name, parameter in model.named_parameters():
+            parameter.data.normal_(mean=int("norm" in name and "bias" not in name), std=0.2)
+        save(model, folder, tokenizer=tiny_tokenizer(300))
+        plain = type(model).from_pretrained(folder, dtype=torch.float32)
+        with torch.no_grad():
+            logits = [plain(input_ids=ids[None], use_cache=False).logits[0] for ids in sequences]
+    except Exception:
+        return None
+    with open_model(checkpoint_at(folder), CPU) as streamed:
+        outcomes = forward(streamed, [Window(tuple(ids.tolist()), 0, 1) for ids in sequences])
+    losses = (
+        torch.nn.functional.cross_entropy(each[:-1], ids[1:]).item()
+        for each, ids in zip(logits, sequences, strict=True)
+    )
+    pairs = zip(outcomes, losses, strict=True)
+    return max(abs(outcome.by_token["nats"].mean() / loss - 1) for outcome, loss in pairs)

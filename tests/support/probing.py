@@ -31,3 +31,11 @@ def probe_folder(folder, file=None, base=None):
 
     with open_model(checkpoint_at(folder, file, base), CPU) as model:
         return numbers(measure(model, REFERENCE))
+
+
+def weights_at(folder, base=None):
+    """The values that the probe would compute with."""
+    from screener.measure.probe.loading import open_model
+
+    with open_model(checkpoint_at(folder, base=base), CPU, keep=True) as model:
+        return dict(model.network.state_dict())

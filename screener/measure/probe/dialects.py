@@ -89,7 +89,9 @@ def _to_halves(tensor: Tensor, heads: int) -> Tensor:
     """Each head's even rows, then its odd ones."""
     rows, width = tensor.shape[0] // heads, math.prod(tensor.shape[1:])
     shape, strides = (heads, 2, rows // 2, width), (rows * width, width, 2 * width, 1)
-    halves = View(tensor.name, StridedTensor(tensor.name, tensor, shape, strides))
+    strided = StridedTensor(tensor.name, tensor, shape, strides)
+    strided.dtype = "float32"  # It may have been stored in quantized blocks.
+    halves = View(tensor.name, strided)
     halves.shape = tensor.shape
     return halves
 

@@ -30,8 +30,7 @@ class Stream:
         """The narrowest that a product has had."""
         self.rehearsing = self._centering = False
         self._fetch, self._exact = fetch, exact
-        self._following: dict[Weight | None, Weight] = {}
-        self._latest: Weight | None = None
+        self._following: dict[Weight | None, Weight | None] = {None: None}
         self._ahead: dict[Piece, Future[torch.Tensor]] = {}
         self._reader = ThreadPoolExecutor(1, thread_name_prefix="weights")
 
@@ -74,8 +73,9 @@ class Stream:
     def pieces(self, weight: Weight) -> Iterator[torch.Tensor]:
         """A matrix's rows. While one piece is in use, the next that will be wanted is read."""
         if self.rehearsing:
-            self._following.setdefault(self._latest, weight)
-            self._latest = weight
+            if weight not in self._following:  # The last one seen is the last key.
+                self._following[next(reversed(self._following))] = weight
+                self._following[weight] = None
             return
         own, following = pieces_of(weight), self._following.get(weight)
         coming = own[1:] + (pieces_of(following) if following else [])

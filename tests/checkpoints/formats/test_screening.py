@@ -5,14 +5,12 @@ import sys
 
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from screener.checkpoints.layouts import open_weights
-from screener.measure.probe.export import write_safetensors
 from screener.sources.folders import open_folder
 from screener.sources.targets import resolve
 from tests.support.hub import FakeHub
-from tests.support.layouts import WRITTEN, open_path, save_gguf, save_meta, save_mistral, values
+from tests.support.layouts import WRITTEN, save_gguf, save_meta, save_mistral, values
 from tests.support.models import tiny_llama
 
 METRICS = ("input_epsilon", "output_epsilon", "output_epsilon_centered")
@@ -67,10 +65,3 @@ assert open_weights(local_folder("."), None, lambda: None).tensors["w"].read(0, 
 assert not {"torch", "ml_dtypes", "gguf"} & set(sys.modules)
 """
     subprocess.run([sys.executable, "-c", script], check=True)
-
-
-def test_bfloat16_is_exported_for_the_probe_as_it_was_stored(tmp_path):
-    state = {"w": torch.randn(3, 5).bfloat16().T, "half": torch.randn(4).half()}
-    torch.save(state, tmp_path / "a.pt")
-    write_safetensors(open_path(tmp_path / "a.pt").tensors, tmp_path / "a.safetensors")
-    torch.testing.assert_close(load_file(tmp_path / "a.safetensors"), state, rtol=0, atol=0)

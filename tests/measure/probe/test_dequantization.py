@@ -11,11 +11,9 @@ from safetensors.torch import load_file
 
 from screener.core.errors import UnsupportedError
 from screener.measure.probe.dequantization import can_expand, expand
-from screener.measure.probe.loading import load
-from screener.measure.probe.staging import stage
 from tests.support.layouts import WRITTEN, copy_written, open_path, values
 from tests.support.models import tiny_tokenizer
-from tests.support.probing import CPU, checkpoint_at
+from tests.support.probing import weights_at
 
 LAYERS = Path(__file__).parent / "quantized"
 BITSANDBYTES, AWQ = {"quant_method": "bitsandbytes"}, {"quant_method": "awq", "bits": 4}
@@ -80,15 +78,14 @@ def test_codes_that_do_not_fit_the_config_are_refused(name, stated):
         expand(layer(name), stated)
 
 
-def loaded(folder, tmp_path, base=None):
+def loaded(folder, base=None):
     tiny_tokenizer().save_pretrained(folder)
-    (into := tmp_path / f"staged {folder.name}").mkdir()
-    return load(stage(checkpoint_at(folder, base=base), into), CPU)[0].state_dict()
+    return weights_at(folder, base)
 
 
 @pytest.mark.parametrize("name", ["bitsandbytes-4bit", "bitsandbytes-8bit", "compressed-int4"])
 def test_a_quantized_folder_loads_near_its_original(name, tmp_path):
-    found = loaded(copy_written(name, tmp_path / "model"), tmp_path)
+    found = loaded(copy_written(name, tmp_path / "model"))
     original = load_file(WRITTEN / "untied" / "model.safetensors")
     torch.testing.assert_close(dict(found), original, rtol=0, atol=0.01)
 
@@ -96,9 +93,9 @@ def test_a_quantized_folder_loads_near_its_original(name, tmp_path):
 def test_lora_over_a_4_bit_base(tmp_path):
     model = transformers.AutoModelForCausalLM.from_pretrained(WRITTEN / "untied")
     base = copy_written("bitsandbytes-4bit", tmp_path / "a")
-    model.load_state_dict(loaded(base, tmp_path))
+    model.load_state_dict(loaded(base))
     config = peft.LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
     tuned = peft.get_peft_model(model, config)
     tuned.save_pretrained(tmp_path / "b" / "adapter")
-    found = loaded(tmp_path / "b" / "adapter", tmp_path, base)
+    found = loaded(tmp_path / "b" / "adapter", base)
     torch.testing.assert_close(found, tuned.merge_and_unload().state_dict())

@@ -4,27 +4,46 @@ from types import SimpleNamespace
 
 import pynvml
 import pytest
+import torch
 
 from screener.core.errors import UsageError
-from screener.measure.probe.gpus import check_device, idle_gpus, visible_gpus
+from screener.measure.probe.devices import choose_device
+from screener.measure.probe.gpus import check_device, idle_gpu, visible_gpus
+
+
+def unit(uuid, used=2**20):
+    return SimpleNamespace(uuid=uuid, name="H100", used=used, gpu=0, processes=[], slices=[])
 
 
 @pytest.fixture
 def cards(monkeypatch):
-    cards = [
-        SimpleNamespace(uuid=f"GPU-{c * 4}", name="H100", used=2**20, gpu=0, processes=[])
-        for c in "abc"
-    ]
+    cards = [unit(f"GPU-{c * 4}") for c in "abc"]
+
+    def handle(units, index):
+        if index >= len(units) or units[index] is None:
+            absent = index >= len(units)
+            raise pynvml.NVMLError(
+                pynvml.NVML_ERROR_NOT_FOUND if absent else pynvml.NVML_ERROR_NO_PERMISSION
+            )
+        return units[index]
+
+    def utilization(card):
+        if card.slices or card.uuid.startswith("MIG-"):
+            raise pynvml.NVMLError(pynvml.NVML_ERROR_NOT_SUPPORTED)
+        return card
+
     answers = {
         "Init": lambda: None,
         "Shutdown": lambda: None,
         "DeviceGetCount": lambda: len(cards),
-        "DeviceGetHandleByIndex": cards.__getitem__,
+        "DeviceGetHandleByIndex": lambda index: handle(cards, index),
+        "DeviceGetMaxMigDeviceCount": lambda card: 7,
+        "DeviceGetMigDeviceHandleByIndex": lambda card, index: handle(card.slices, index),
         "DeviceGetUUID": lambda card: card.uuid,
         "DeviceGetName": lambda card: card.name,
         "DeviceGetComputeRunningProcesses": lambda card: card.processes,
         "DeviceGetMemoryInfo": lambda card, version: card,
-        "DeviceGetUtilizationRates": lambda card: card,
+        "DeviceGetUtilizationRates": utilization,
     }
     for name, answer in answers.items():
         monkeypatch.setattr(pynvml, f"nvml{name}", answer)
@@ -35,25 +54,33 @@ def cards(monkeypatch):
 
 @pytest.mark.parametrize("sign", [{"processes": [1]}, {"used": 2**30}, {"gpu": 60}])
 def test_any_sign_of_use_rules_a_gpu_out(cards, sign):
-    vars(cards[1]).update(sign)
-    assert visible_gpus("auto") == "GPU-aaaa,GPU-cccc"
+    vars(cards[0]).update(sign)
+    assert visible_gpus("auto") == "GPU-bbbb"
 
 
 @pytest.mark.parametrize(
     ("allowed", "expected"),
-    [("", ""), ("-1", ""), ("2,0", "ca"), ("1,9,0", "b"), ("GPU-cc", "c"), ("GPU-", "")],
+    [
+        ("", ""),
+        ("-1", ""),
+        ("2,0", "c"),
+        ("9,0", ""),
+        ("1,9,0", "b"),
+        ("GPU-cc", "c"),
+        ("GPU-", ""),
+    ],
 )
 def test_cuda_visible_devices_is_honoured(cards, monkeypatch, allowed, expected):
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", allowed)
-    assert "".join(uuid[-1] for uuid in idle_gpus()) == expected
+    assert (idle_gpu() or "")[-1:] == expected
 
 
 def test_numbers_are_not_guessed_among_unlike_cards(cards, monkeypatch):
     cards[0].name = "T4"
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
-    assert idle_gpus() == []
+    assert idle_gpu() is None
     monkeypatch.setenv("CUDA_DEVICE_ORDER", "PCI_BUS_ID")
-    assert idle_gpus() == ["GPU-bbbb"]
+    assert idle_gpu() == "GPU-bbbb"
 
 
 @pytest.mark.parametrize("call", ["nvmlInit", "nvmlDeviceGetUtilizationRates"])
@@ -70,3 +97,24 @@ def test_a_named_device_is_not_second_guessed(cards):
     assert visible_gpus("cuda:1") is None
     with pytest.raises(UsageError, match="'gpu' is not a device"):
         check_device("gpu")
+
+
+def test_a_card_that_may_not_be_opened_hides_no_other(cards, monkeypatch):
+    cards[0] = None
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "1")
+    assert idle_gpu() == "GPU-cccc"
+
+
+def test_a_mig_slice_is_judged_by_itself(cards, monkeypatch):
+    cards[0].slices = [unit("MIG-busy", used=2**33), None, unit("MIG-free")]
+    assert idle_gpu() == "MIG-free"
+    for allowed, expected in [("MIG-busy", None), ("MIG-free", "MIG-free"), ("1", None)]:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", allowed)
+        assert idle_gpu() == expected
+
+
+def test_a_gpu_that_torch_cannot_use_is_reported(cards, monkeypatch, caplog):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
+    assert choose_device("auto").type == "cpu"
+    assert "A GPU is idle, but torch" in caplog.text

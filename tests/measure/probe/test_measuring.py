@@ -6,9 +6,9 @@ import transformers
 from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from screener.core.errors import UnsupportedError
-from screener.measure.probe import batches
-from screener.measure.probe.measuring import measure
-from screener.measure.probe.passages import encode
+from screener.measure.probe import batches, measuring
+from screener.measure.probe.model import LanguageModel
+from screener.measure.probe.passages import default_budget, encode
 from screener.measure.probe.reference import ReferenceText, load_reference
 from tests.support.models import END, tiny_llama, tiny_tokenizer, trained_llama
 from tests.support.probing import REFERENCE, numbers, probe_model
@@ -32,6 +32,10 @@ ARCHITECTURES = {
     "mixtral": LLAMA_LIKE | {"num_local_experts": 3},
     "mamba": {"state_size": 4},
 }
+
+
+def measure(network, tokenizer, *arguments, room=1 << 32, **options):
+    return measuring.measure(LanguageModel(network, tokenizer, room=room), *arguments, **options)
 
 
 def build(kind, **settings):
@@ -102,9 +106,8 @@ def test_a_short_table_of_positions_is_respected(kind, settings):
 
 
 def test_readings_carry_their_error_and_basis():
-    model = trained_llama().train()
+    model = trained_llama()
     readings = measure(model, tiny_tokenizer(), REFERENCE, "family")
-    assert model.training
     assert not readings.unchecked
     loss, spread = readings.values["bits_per_byte_code"], readings.values["hidden_dispersion"]
     assert (loss.basis.reference, loss.basis.tokenizer) == (REFERENCE["code"].digest, "")
@@ -158,7 +161,7 @@ def test_neither_all_layers_nor_a_batchs_logits_are_held():
     model, seen = tiny_llama(), {"body": [], "head": []}
     model.model.register_forward_hook(lambda _, __, out: seen["body"].append(out))
     model.lm_head.register_forward_hook(lambda _, __, out: seen["head"].append(out[..., 0].numel()))
-    measure(model, tiny_tokenizer(), {"math": load_reference({})["math"]})
+    measure(model, tiny_tokenizer(), {"math": load_reference({})["math"]}, room=768 * 256 * 32)
     assert all(set(output) == {"last_hidden_state"} for output in seen["body"])
     assert max(seen["head"]) <= 256 < max(out[0][..., 0].numel() for out in seen["body"])
 
@@ -174,7 +177,7 @@ def test_a_batch_that_runs_out_of_memory_is_halved():
 
     model.model.embed_tokens.register_forward_pre_hook(exhaust)
     assert numbers(measure(model, tiny_tokenizer(), text)) == pytest.approx(expected)
-    assert sizes[2:5] == [8, 4, 2]
+    assert sizes[3:7] == [25, 12, 6, 3]
 
 
 def test_other_errors_are_not_taken_for_a_lack_of_memory():
@@ -192,3 +195,51 @@ def test_the_callers_precision_settings_neither_apply_nor_change():
         assert torch.get_float32_matmul_precision() == "medium"
     finally:
         torch.set_float32_matmul_precision("highest")
+
+
+@pytest.fixture(scope="module")
+def by_budget():
+    model, text = trained_llama(), load_reference({})
+    return {n: measure(model, tiny_tokenizer(), text, budget=n) for n in (1, 2000, 4000, None)}
+
+
+def test_a_larger_budget_extends_a_smaller_one(by_budget):
+    for budget in (2000, 4000):
+        assert budget - 300 < by_budget[budget].get("probe_tokens") <= budget
+    for name in ("hidden_dispersion", *(f"bits_per_byte_{domain}" for domain in REFERENCE)):
+        least, fewer, more, whole = (readings.vectors[name] for readings in by_budget.values())
+        assert 3 == len(least) < len(fewer) < len(more) < len(whole)
+        for some in (least, fewer, more):
+            assert some == pytest.approx(dict(list(whole.items())[: len(some)]), rel=1e-4)
+
+
+def test_means_over_other_passages_have_another_basis(by_budget):
+    for name in ("bits_per_byte_prose", "hidden_dispersion", "rogue_share"):
+        digests = [readings.values[name].basis.reference for readings in by_budget.values()]
+        assert len(set(digests)) == 4
+        assert digests[-1] == load_reference({})["prose"].digest
+
+
+def test_each_mean_follows_from_its_passages(by_budget):
+    readings = by_budget[2000]
+    losses, sizes = (readings.vectors[f"bits_per_byte_code{end}"] for end in ("", ".weights"))
+    bits = sum(losses[passage] * size for passage, size in sizes.items())
+    assert readings.get("bits_per_byte_code") == pytest.approx(bits / sum(sizes.values()))
+    spreads = readings.vectors["hidden_dispersion"].values()
+    assert readings.get("hidden_dispersion") == pytest.approx(sum(spreads) / len(spreads))
+    assert readings.values["probe_tokens"].evidence == "cpu, float32"
+
+
+def test_the_default_budget_falls_with_size():
+    assert [default_budget(n * 1e9) for n in (1.5, 3, 6.7, 70)] == [math.inf, 3000, 1500, 1500]
+
+
+def test_further_statistics_share_the_pass():
+    model = LanguageModel(trained_llama(), tiny_tokenizer())
+    windows = [p.windows[0] for p in model.encode(REFERENCE["prose"].passages)]
+    top = {"top": lambda predictions: predictions.log_probabilities.amax(dim=1)}
+    for window, outcome in zip(
+        windows, batches.forward(model, windows, batches.LOSS | top), strict=True
+    ):
+        logits = model.network(torch.tensor([window.ids])).logits[0, :-1].detach()
+        assert outcome.by_token["top"] == pytest.approx(logits.log_softmax(1).amax(1), abs=1e-4)

@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import tempfile
 import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
@@ -12,12 +11,11 @@ from dataclasses import replace
 
 import psutil
 import pytest
+import torch
 
 from screener.core.errors import ProbeFailedError, TransientError, UnsupportedError, UsageError
-from screener.core.resources import Resources
-from screener.measure.probe.placement import placement
+from screener.measure.probe import devices
 from screener.measure.probe.prober import Prober
-from screener.measure.probe.scratch import scratch_folder
 from tests.support.models import save, tiny_llama
 from tests.support.probing import CPU, REFERENCE, checkpoint_at, numbers, probe_model
 
@@ -25,13 +23,6 @@ from tests.support.probing import CPU, REFERENCE, checkpoint_at, numbers, probe_
 @pytest.fixture(scope="module")
 def folder(tmp_path_factory):
     return save(tiny_llama(), tmp_path_factory.mktemp("run") / "ckpt")
-
-
-@pytest.fixture
-def temporary(tmp_path, monkeypatch):
-    (tmp_path / "tmp").mkdir()
-    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path / "tmp"))
-    return tmp_path / "tmp"
 
 
 def wait_for(condition):
@@ -47,7 +38,10 @@ def worker_of(prober):
     return psutil.Process(prober._worker.process.pid)
 
 
-def test_a_death_fails_one_checkpoint_and_the_next_worker_lasts(folder, tmp_path, temporary, capfd):
+def test_a_death_fails_one_checkpoint_only(
+    folder, tmp_path, monkeypatch, capfd
+):
+    monkeypatch.setenv("OMP_NUM_THREADS", "7")
     checkpoint = checkpoint_at(folder)
     (tmp_path / "torch.py").write_text("raise SystemExit('imported from the working directory')")
     with closing(Prober(replace(CPU, threads=1))) as prober, ThreadPoolExecutor() as pool:
@@ -65,13 +59,19 @@ def test_a_death_fails_one_checkpoint_and_the_next_worker_lasts(folder, tmp_path
         assert limits.items() <= worker.environ().items()
 
         worker.terminate()
+        # Strided tensors are read by the parent, and sent over.
+        state = {
+            name: each.t().contiguous().t() for name, each in tiny_llama().state_dict().items()
+        }
+        torch.save(state, folder.parent / "strided.pt")
+        strided = checkpoint_at(folder.parent, "strided.pt", base=folder)
+        assert numbers(prober.run(strided, REFERENCE)) == pytest.approx(numbers(readings))
         homemade = replace(checkpoint, config={**checkpoint.config, "model_type": "homemade"})
         with pytest.raises(UnsupportedError, match="never run"):
             prober.run(homemade, REFERENCE)
         assert prober.run(checkpoint, REFERENCE) == readings
         assert worker_of(prober) == worker
     assert not worker.is_running()
-    assert not list(temporary.glob("screener-*"))
     assert capfd.readouterr() == ("", "")
 
 
@@ -97,7 +97,7 @@ def test_close_ends_a_running_probe(folder):
     assert not worker.is_running()
 
 
-def test_the_parent_has_no_torch_and_its_worker_dies_with_it(folder, temporary):
+def test_the_parent_has_no_torch_and_its_worker_dies_with_it(folder):
     program = f"""
 import pathlib, sys, threading, time
 from tests.support.probing import *
@@ -109,7 +109,7 @@ while not prober._worker:
 print("torch" in sys.modules, flush=True)
 time.sleep(60)
 """
-    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path), "TMPDIR": str(temporary)}
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(sys.path)}
     command = [sys.executable, "-c", program]
     with subprocess.Popen(command, stdout=subprocess.PIPE, env=environment) as parent:
         try:
@@ -125,22 +125,13 @@ time.sleep(60)
             return True
 
     wait_for(gone)
-    (abandoned,) = temporary.glob("screener-*")
-    os.utime(abandoned, (0, 0))
-    with scratch_folder() as in_use:
-        os.utime(in_use, (0, 0))
-        with scratch_folder():
-            assert in_use.exists()
-    assert not abandoned.exists()
-    assert (folder / "model.safetensors").exists()
 
 
-def test_the_memory_cap_decides_on_offloading(tmp_path):
+def test_the_memory_cap_limits_the_room_for_batches():
     capped = replace(CPU, memory_bytes=psutil.Process().memory_info().rss + 10**8)
-    assert placement(capped, 10**7, tmp_path) == {"device_map": {"": "cpu"}}
-    assert 0 < placement(capped, 10**8, tmp_path)["max_memory"]["cpu"] < 10**8
+    assert 0 < devices.room(torch.device("cpu"), capped) < 2 * 10**8
 
 
-def test_an_absent_device_is_a_usage_error(tmp_path):
+def test_an_absent_device_is_a_usage_error():
     with pytest.raises(UsageError, match="There is no cuda:99"):
-        placement(Resources(device="cuda:99"), 1, tmp_path)
+        devices.choose_device("cuda:99")

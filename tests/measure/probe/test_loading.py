@@ -2,7 +2,6 @@
 
 import base64
 import json
-import shutil
 
 import pytest
 import sentencepiece
@@ -11,14 +10,21 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 from screener.core.errors import ProbeFailedError, UnsupportedError
-from screener.measure.probe import placement
-from screener.measure.probe.loading import load, open_model
+from screener.measure.probe.contents import contents_of
+from screener.measure.probe.conversion import convert
+from screener.measure.probe.loading import open_model
 from screener.measure.probe.passages import start_tokens
 from screener.measure.probe.prober import why_not
-from screener.measure.probe.staging import stage
 from tests.support import layouts
 from tests.support.models import save, tiny_llama, tiny_tokenizer
-from tests.support.probing import CPU, REFERENCE, checkpoint_at, probe_folder, probe_model
+from tests.support.probing import (
+    CPU,
+    REFERENCE,
+    checkpoint_at,
+    probe_folder,
+    probe_model,
+    weights_at,
+)
 
 
 def sharp_llama(**overrides):
@@ -45,15 +51,11 @@ def edit(path, **changes):
     path.write_text(json.dumps(json.loads(path.read_text()) | changes))
 
 
-def test_safetensors_shards_are_linked_and_computed_in_float32(folder, tmp_path):
+def test_safetensors_shards_are_computed_in_float32(folder):
     model = sharp_llama().bfloat16()
     save(model, folder, max_shard_size="40KB")
     expected = transformers.AutoModelForCausalLM.from_pretrained(folder, dtype=torch.float32)
     assert probe_folder(folder) == same_as(expected)
-    (tmp_path / "staged").mkdir()
-    shards = list(stage(checkpoint_at(folder), tmp_path / "staged").folder.glob("*.safetensors"))
-    assert len(shards) > 1
-    assert all(shard.is_symlink() for shard in shards)
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -97,13 +99,9 @@ def test_a_distributed_checkpoint(folder):
 def test_what_real_distributed_runs_wrote(tmp_path, name):
     written = layouts.copy_written(name, tmp_path / "run")
     plain = layouts.copy_written("untied", tmp_path / "plain")
-    (tmp_path / "staged").mkdir()
     tiny_tokenizer().save_pretrained(plain)
-    staged = stage(checkpoint_at(written, base=plain), tmp_path / "staged")
-    network, _ = load(staged, CPU)
-    torch.testing.assert_close(
-        dict(network.state_dict()), load_file(plain / "model.safetensors"), check_dtype=False
-    )
+    expected = load_file(plain / "model.safetensors")
+    torch.testing.assert_close(weights_at(written, base=plain), expected, check_dtype=False)
 
 
 @pytest.mark.parametrize("write", [layouts.save_meta, layouts.save_mistral])
@@ -187,18 +185,45 @@ def test_an_adapter_over_its_base(folder, tmp_path, tied, rows, settings):
     assert "base" in why_not(checkpoint_at(folder))
 
 
-def test_fp8_is_expanded_with_its_scales(folder):
+@pytest.mark.parametrize("block", [(16, 16), (24, 12), None])
+def test_fp8_is_expanded_with_its_scales(folder, block):
     model = sharp_llama()
     save(model, folder)
     state = load_file(folder / "model.safetensors")
     for name in [name for name in state if name.endswith("_proj.weight")]:
-        codes = (state[name] * 64).to(torch.float8_e4m3fn)
-        scales = torch.full([length // 16 for length in codes.shape], 1 / 64)
-        state |= {name: codes, f"{name}_scale_inv": scales}
-        model.get_parameter(name).data = codes.float() / 64
+        (rows, width), (high, wide) = state[name].shape, block or state[name].shape
+        scales = (torch.rand(-(-rows // high), -(-width // wide)) + 1) / 64
+        each = torch.kron(scales, torch.ones(high, wide))[:rows, :width]
+        codes = (state[name] / each).to(torch.float8_e4m3fn)
+        state |= {name: codes, f"{name}_scale_inv": scales if block else scales[0, 0]}
+        model.get_parameter(name).data = codes.float() * each
     save_file(state, folder / "model.safetensors")
-    stated = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": [16, 16]}
+    stated = {"quant_method": "fp8", "activation_scheme": "dynamic", "weight_block_size": block}
     edit(folder / "config.json", quantization_config=stated)
+    assert probe_folder(folder) == same_as(model)
+
+    del state["model.layers.1.mlp.up_proj.weight_scale_inv"]
+    save_file(state, folder / "model.safetensors")
+    with pytest.raises(UnsupportedError, match=r"up_proj\.weight is quantized in a way"):
+        probe_folder(folder)
+
+
+def test_mxfp4_experts_expand_as_transformers_expands_them(folder):
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    sizes = {"hidden_size": 64, "intermediate_size": 32, "head_dim": 16, "vocab_size": 768}
+    counts = {"num_hidden_layers": 2, "num_attention_heads": 2, "num_key_value_heads": 2}
+    config = transformers.GptOssConfig(**sizes, **counts, num_local_experts=5)
+    model = transformers.GptOssForCausalLM(config)
+    state = load_file(save(model, folder) / "model.safetensors")
+    for name in [name for name in state if name.endswith("_proj")]:
+        count, width, rows = state.pop(name).shape
+        codes = torch.randint(256, (count, rows, width // 32, 16), dtype=torch.uint8)
+        scales = torch.randint(121, 125, codes.shape[:-1], dtype=torch.uint8)
+        state |= {f"{name}_blocks": codes, f"{name}_scales": scales}
+        model.get_parameter(name).data = convert_moe_packed_tensors(codes, scales).float()
+    save_file(state, folder / "model.safetensors")
+    edit(folder / "config.json", quantization_config={"quant_method": "mxfp4"})
     assert probe_folder(folder) == same_as(model)
 
 
@@ -210,17 +235,7 @@ def test_a_vision_language_model_is_probed_on_text(folder):
     assert probe_folder(save(model, folder)) == same_as(model)
 
 
-def test_a_model_too_large_for_memory_is_offloaded(folder, monkeypatch):
-    model = sharp_llama().half()
-    save(model, folder)
-    expected = probe_folder(folder)
-    monkeypatch.setattr(placement, "_host_room", lambda cap: 300_000)
-    with open_model(checkpoint_at(folder), CPU) as loaded:
-        assert "disk" in loaded.network.hf_device_map.values()
-        assert probe_model(loaded.network) == pytest.approx(expected)
-
-
-def test_nothing_that_could_run_or_fetch_is_staged(folder, tmp_path):
+def test_nothing_that_could_run_or_fetch_reaches_transformers(folder, tmp_path):
     model = sharp_llama()
     save(model, folder)
     (folder / "custom.py").write_text(f"open({str(tmp_path / 'ran')!r}, 'w')")
@@ -234,10 +249,10 @@ def test_nothing_that_could_run_or_fetch_is_staged(folder, tmp_path):
     edit(folder / "tokenizer_config.json", auto_map={"AutoTokenizer": ["custom.Tokenizer", None]})
     assert probe_folder(folder) == same_as(model)
     assert not (tmp_path / "ran").exists()
-    (tmp_path / "staged").mkdir()
-    files = list(stage(checkpoint_at(folder), tmp_path / "staged").folder.iterdir())
-    assert {file.suffix for file in files} == {".json", ".safetensors"}
-    assert not any(b"custom" in f.read_bytes() for f in files if f.name.endswith("config.json"))
+    checkpoint = checkpoint_at(folder)
+    files = contents_of(checkpoint, convert(checkpoint)).files
+    assert set(files) == {"config.json", "tokenizer.json", "tokenizer_config.json"}
+    assert b"custom" not in files["config.json"] + files["tokenizer_config.json"]
 
 
 @pytest.mark.parametrize(
@@ -268,13 +283,3 @@ def test_headers_tell_what_is_lacking(folder):
     assert why_not(checkpoint_at(folder)) is None
     (folder / "config.json").unlink()
     assert "no config.json" in why_not(checkpoint_at(folder))
-
-
-def test_a_copy_never_fills_the_disk(folder, monkeypatch):
-    model = tiny_llama()
-    torch.save(model.state_dict(), folder / "pytorch_model.bin")
-    describe(model, folder)
-    nearly_full = shutil.disk_usage(folder)._replace(free=1000)
-    monkeypatch.setattr(shutil, "disk_usage", lambda _: nearly_full)
-    with pytest.raises(ProbeFailedError, match="Point TMPDIR at a larger disk"):
-        probe_folder(folder)
