@@ -71,7 +71,7 @@ def read_part(model: LanguageModel, windows: list[Window], taps: Mapping[str, Ta
     )
 
 
-@torch.inference_mode()
+@torch.no_grad()
 def own_probability(model: LanguageModel, part: Part) -> torch.Tensor:
     blocks = zip(
         part.keys["final"].split(QUERY_BLOCK), part.following.split(QUERY_BLOCK), strict=True

@@ -1,181 +1,219 @@
-"""The probe's speed, standard errors and memory, and a check for whoever has a GPU."""
+"""The probe's speed and memory at scale, its precision, and a check for whoever has a GPU."""
 
 import argparse
-import statistics
+import json
+import math
+import re
+import shutil
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
-from contextlib import closing, contextmanager
-from functools import partial
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager, suppress
 from pathlib import Path
 
 import psutil
 import torch
-from transformers import AutoModelForCausalLM, LlamaConfig, PreTrainedModel
 
-from benchmarks.harness import median_seconds, print_table, public_model
+from benchmarks.harness import SCREENER, print_table, public_model
+from benchmarks.synthetic import llama_shapes, write_gguf, write_llama
 from screener.checkpoints.checkpoint import Checkpoint
 from screener.checkpoints.opening import open_checkpoint
+from screener.core.errors import ScreenerError
 from screener.core.resources import Resources
 from screener.measure.probe.loading import open_model
 from screener.measure.probe.measuring import measure
-from screener.measure.probe.model import LanguageModel
 from screener.measure.probe.prober import Prober
 from screener.measure.probe.reference import load_reference
 from screener.measure.readings import Readings
 from screener.sources.local.directories import local_folder
 
-MODELS = ("distilbert/distilgpt2", "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M")
+MODELS = (
+    "distilbert/distilgpt2",
+    "openai-community/gpt2",
+    "EleutherAI/pythia-70m",
+    "EleutherAI/pythia-160m",
+    "HuggingFaceTB/SmolLM2-135M",
+    "HuggingFaceTB/SmolLM2-360M",
+)
 REFERENCE = load_reference({})
 HEADLINE = ("hidden_dispersion", *(f"bits_per_byte_{domain}" for domain in REFERENCE))
 CPU = Resources(device="cpu")
-BATCH = 16
-AGREEMENT = 1e-3
+TOKENS = 1500
+# Llama 2's blocks, under GPT-2's vocabulary.
+SHAPES = {
+    "7B": {"rows": 50_257, "width": 4096, "inner": 11_008, "key_width": 4096, "layers": 32},
+    "70B": {"rows": 50_257, "width": 8192, "inner": 28_672, "key_width": 1024, "layers": 80},
+}
+LLAMA_CONTEXT = 64  # About a passage.
 
-Sequences = Sequence[list[int]]
-
-
-def checkpoint_of(model: str) -> Checkpoint:
-    return open_checkpoint(
-        local_folder(Path(model) if Path(model).is_dir() else public_model(model))
-    )
-
-
-def sequences_for(model: LanguageModel) -> list[list[int]]:
-    texts = [passage for text in REFERENCE.values() for passage in text.passages]
-    return sorted(model.tokenizer(texts)["input_ids"], key=len)
+Shape = dict[str, int]
 
 
-@torch.inference_mode()
-def bare_pass(network: PreTrainedModel, sequences: Sequences) -> None:
-    """Logits for length-sorted batches, with no tokenizing, mask, loss or metric."""
-    for start in range(0, len(sequences), BATCH):
-        batch = sequences[start : start + BATCH]
-        ids = torch.tensor([row + [0] * (len(batch[-1]) - len(row)) for row in batch])
-        network(ids.to(network.device), use_cache=False).logits[0, 0, 0].item()
-
-
-@torch.inference_mode()
-def papers_procedure(network: PreTrainedModel, sequences: Sequences) -> None:
-    """One sequence at a time: a pass for its loss, a pass for its states, and all their pairs."""
-    for sequence in sequences:
-        ids = torch.tensor([sequence], device=network.device)
-        network(ids, labels=ids, use_cache=False).loss.item()
-        states = network(ids, output_hidden_states=True, use_cache=False).hidden_states[-1][0]
-        units = torch.nn.functional.normalize(states)
-        (units @ units.T).mean().item()
-
-
-def speed_row(name: str, model: LanguageModel, repeats: int) -> list[str]:
-    network, sequences = model.network, sequences_for(model)
-    sides: list[Callable[[], object]] = [
-        partial(measure, network, model.tokenizer, REFERENCE),
-        partial(bare_pass, network, sequences),
-        partial(papers_procedure, network, sequences),
-    ]
-    bare_pass(network, sequences[:BATCH])
-    # In turns, so that a busy spell on the machine falls on all three.
-    rounds = [[median_seconds(side, repeats=1) for side in sides] for _ in range(repeats)]
-    probe, bare, paper = map(statistics.median, zip(*rounds, strict=True))
-    times = [f"{seconds:.1f} s" for seconds in (probe, bare, paper)]
-    tokens = sum(map(len, sequences))
-    return [name, f"{tokens:,}", *times, f"{probe / bare:.2f}", f"{paper / probe:.2f}"]
-
-
-def print_speeds(models: Iterator[tuple[str, LanguageModel]], repeats: int) -> None:
-    times = ["Probe", "Bare batched pass", "Paper's procedure"]
-    ratios = ["Probe / bare (target ≤ 1.25)", "Paper / probe (target ≥ 2)"]
-    rows = (speed_row(name, model, repeats) for name, model in models)
-    print_table(["Model", "Tokens", *times, *ratios], rows)
-
-
-def loaded(names: Sequence[str]) -> Iterator[tuple[str, LanguageModel]]:
-    for name in names:
-        with open_model(checkpoint_of(name), CPU) as model:
-            yield name, model
-
-
-def probe(name: str, device: str) -> Readings:
-    with closing(Prober(Resources(device=device))) as prober:
-        return prober.run(checkpoint_of(name), REFERENCE)
-
-
-def print_errors(names: Sequence[str]) -> None:
-    def row(name: str, model: LanguageModel) -> list[str]:
-        values = measure(model.network, model.tokenizer, REFERENCE).values
-        readings = [values[metric] for metric in HEADLINE]
-        return [name, *(f"{r.value:.3g} ± {(r.stderr or 0) / r.value:.1%}" for r in readings)]
-
-    print_table(["Model", *HEADLINE], (row(name, model) for name, model in loaded(names)))
+def checkpoint_of(model: str | Path) -> Checkpoint:
+    folder = Path(model) if Path(model).is_dir() else public_model(str(model))
+    return open_checkpoint(local_folder(folder))
 
 
 @contextmanager
-def synthetic_checkpoint(tokenizer_from: str) -> Iterator[Checkpoint]:
-    """A 13 MB model, quick to probe and yet large enough to show if one is kept."""
-    with open_model(checkpoint_of(tokenizer_from), CPU) as donor:
-        tokenizer = donor.tokenizer
-    sizes = {"hidden_size": 32, "intermediate_size": 64, "num_attention_heads": 2}
-    config = LlamaConfig(vocab_size=len(tokenizer), num_hidden_layers=2, **sizes)
+def synthetic(shape: Shape) -> Iterator[Path]:
     with tempfile.TemporaryDirectory() as scratch:
-        AutoModelForCausalLM.from_config(config).save_pretrained(scratch)
-        tokenizer.save_pretrained(scratch)
-        yield open_checkpoint(local_folder(Path(scratch)))
+        folder = Path(scratch, "model")
+        write_llama(folder, **shape)
+        shutil.copy(public_model(MODELS[0]) / "tokenizer.json", folder)
+        settings = {"tokenizer_class": "PreTrainedTokenizerFast"}
+        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
+        yield folder
 
 
-def print_memory(name: str, count: int) -> None:
-    text = {"prose": REFERENCE["prose"].of(REFERENCE["prose"].passages[:4])}
+def watched(command: Sequence[object]) -> tuple[float, float, str]:
+    """Seconds, the peak of its processes' resident GB together, and its output."""
+    start, peak = time.perf_counter(), 0
+    with tempfile.TemporaryFile("w+") as output:
+        process = psutil.Popen(list(map(str, command)), stdout=output, stderr=output)
+        while process.poll() is None:
+            with suppress(psutil.Error):
+                tree = [process, *process.children(recursive=True)]
+                peak = max(peak, sum(each.memory_info().rss for each in tree))
+            time.sleep(0.05)
+        output.seek(0)
+        return time.perf_counter() - start, peak / 1e9, output.read()
+
+
+def check(folder: Path, depth: str, device: str) -> tuple[float, float]:
+    with tempfile.TemporaryDirectory() as scratch:
+        options = ["--depth", depth, "--device", device, "--db", Path(scratch, "db")]
+        seconds, peak, output = watched([SCREENER, "check", folder, *options, "--format=json"])
+    if depth == "probe" and not re.search(r'"probe_tokens": \d', output):
+        raise SystemExit(f"There was no probe:\n{output}")
+    return seconds, peak
+
+
+def timed_pass(folder: Path, device: str) -> tuple[float, int, str]:
+    """From the checkpoint to its readings, by a worker that has imported torch."""
+    small = {"rows": 50_257, "width": 128, "layers": 1}
+    with closing(Prober(Resources(device=device))) as prober, synthetic(small) as warm_up:
+        prober.run(checkpoint_of(warm_up), REFERENCE, 1)
+        checkpoint, start = checkpoint_of(folder), time.perf_counter()
+        used = prober.run(checkpoint, REFERENCE, TOKENS).values["probe_tokens"]
+        return time.perf_counter() - start, int(used.value), used.evidence
+
+
+def bare_products(shape: Shape, tokens: int, kind: torch.dtype, device: str) -> float:
+    """Every matrix product of the pass, on operands that are already in memory."""
+    sizes = [size for size in list(llama_shapes(**shape).values())[1:] if len(size) == 2]
+    operands = {
+        (rows, width): [
+            torch.randn(each, device=device).to(kind)
+            for each in ((tokens, width), (rows, width), (tokens, rows))
+        ]
+        for rows, width in set(sizes)
+    }
+    for size in [*operands, None, *sizes]:
+        if size is None:  # Each size has had a turn to warm up.
+            start = time.perf_counter()
+            continue
+        x, matrix, result = operands[size]
+        torch.mm(x, matrix.T, out=result)[0, 0].item()
+    return time.perf_counter() - start
+
+
+def llama_perplexity(program: str, shape: Shape, tokens: int) -> tuple[float, float]:
+    """Its own time for the pass, without its start or its loading; and its peak GB."""
+    with tempfile.TemporaryDirectory() as scratch:
+        model, text = Path(scratch, "model.gguf"), Path(scratch, "text.txt")
+        write_gguf(model, public_model(MODELS[0]) / "tokenizer.json", **shape)
+        text.write_text("\n".join(p for each in REFERENCE.values() for p in each.passages))
+        chunks = tokens // LLAMA_CONTEXT
+        batch = chunks * LLAMA_CONTEXT  # One batch, which is its fastest.
+        sizes = ["-c", LLAMA_CONTEXT, "--chunks", chunks, "-b", batch, "-ub", batch]
+        threads = ["-t", CPU.thread_count, "-ngl", 0, "--no-warmup"]
+        _, peak, output = watched([program, "-m", model, "-f", text, *sizes, *threads])
+    if not (found := re.search(r"([\d.]+) seconds per pass", output)):
+        raise SystemExit(output)
+    return float(found[1]), peak
+
+
+def speed(options: argparse.Namespace) -> None:
+    shape = SHAPES[options.shape] | ({"layers": options.layers} if options.layers else {})
     rows = []
-    with synthetic_checkpoint(name) as checkpoint, closing(Prober(CPU)) as prober:
-        for number in range(1, count + 1):
-            prober.run(checkpoint, text)
-            if number in (1, count // 4, count // 2, count):
-                time.sleep(1)  # The worker tidies up after it has answered.
-                held = max(child.memory_info().rss for child in psutil.Process().children())
-                rows.append([number, f"{held / 1e6:.0f} MB"])
-    print_table(["Checkpoints probed", "Idle worker"], rows)
+    with synthetic(shape) as folder:
+        if not options.pass_only:
+            shallow, peak = check(folder, "weights", options.device)
+            rows.append(["`check --depth weights`", f"{shallow:.1f}", "", f"{peak:.2f}"])
+            deep, peak = check(folder, "probe", options.device)
+            ratio = f"{deep / shallow:.2f} × depth `weights`"
+            rows.append(["`check`", f"{deep:.1f}", ratio, f"{peak:.2f}"])
+        ours, tokens, hardware = timed_pass(folder, options.device)
+    kind = torch.bfloat16 if hardware.endswith("bfloat16") else torch.float32
+    bare = bare_products(shape, tokens, kind, options.device)
+    rows.append(["Bare products", f"{bare:.1f}", "", ""])
+    rows.append(["The pass", f"{ours:.1f}", f"{ours / bare:.2f} × bare products", ""])
+    if options.llama_perplexity:
+        theirs, peak = llama_perplexity(options.llama_perplexity, shape, tokens)
+        ratio = f"{theirs / ours:.2f} × the pass"
+        rows.append(["`llama-perplexity`", f"{theirs:.1f}", ratio, f"{peak:.2f}"])
+    title = f"{options.shape}, {shape['layers']} layers, {tokens:,} tokens ({hardware})"
+    print_table([title, "Seconds", "Ratio", "Peak GB"], rows)
 
 
-def print_agreement(names: Sequence[str], device: str) -> bool:
-    rows, agree = [], True
-    for name in names:
-        on_cpu, on_gpu = probe(name, "cpu").values, probe(name, device).values
-        gaps = {m: abs(on_gpu[m].value / r.value - 1) for m, r in on_cpu.items() if r.value}
-        worst = max(gaps, key=gaps.__getitem__)
-        rows.append([name, worst, f"{gaps[worst]:.1e}"])
-        agree &= gaps[worst] < AGREEMENT
-    print_table(["Model", "Furthest from the CPU", f"Relative gap (target < {AGREEMENT})"], rows)
-    return agree
+def memory(options: argparse.Namespace) -> None:
+    def row(name: str, layers: int) -> list[object]:
+        with synthetic(SHAPES[name] | {"layers": layers}) as folder:
+            return [name, layers, f"{check(folder, 'probe', options.device)[1]:.2f}"]
+
+    sizes = [("7B", 2), ("70B", 1), ("70B", 3)]
+    print_table(["Blocks of", "Layers", "Peak GB of `check`"], (row(*size) for size in sizes))
 
 
-def seven_billion(tokenizer_from: str, device: str) -> Iterator[tuple[str, LanguageModel]]:
-    """Llama 2 7B's blocks, which are LlamaConfig's defaults, with random float32 weights."""
-    for _, donor in loaded([tokenizer_from]):
-        with torch.device(device):
-            config = LlamaConfig(vocab_size=len(donor.tokenizer))
-            network = AutoModelForCausalLM.from_config(config, dtype=torch.float32)
-        yield "synthetic 7B", LanguageModel(network.eval(), donor.tokenizer)
+def precision(options: argparse.Namespace) -> None:
+    """The device's values against the CPU's in float32, which come with their standard errors."""
+
+    def probe(name: str, device: str, exact: bool) -> Readings:
+        with open_model(checkpoint_of(name), Resources(device=device), exact=exact) as model:
+            return measure(model, REFERENCE, budget=options.tokens)
+
+    def row(name: str) -> list[str]:
+        exact, fast = probe(name, "cpu", True).values, probe(name, options.device, False).values
+        cells = [
+            f"{exact[m].value:.3g} ± {(exact[m].stderr or math.nan) / exact[m].value:.1%}: "
+            f"{fast[m].value / exact[m].value - 1:+.3%}"
+            for m in HEADLINE
+        ]
+        return [name, fast["probe_tokens"].evidence, *cells]
+
+    print_table(["Model", "Ran on", *HEADLINE], map(row, options.models or MODELS))
+
+
+def architectures(_: argparse.Namespace) -> None:
+    """Every architecture that can be built small, against plain transformers."""
+    from tests.support.architectures import KINDS, streaming_error
+
+    errors, refused = {}, []
+    for kind in sorted(KINDS["causal"] | KINDS["vision-language"]):
+        with tempfile.TemporaryDirectory() as scratch:
+            try:
+                if (error := streaming_error(kind, Path(scratch))) is not None:
+                    errors[kind] = error
+            except ScreenerError as reason:
+                refused.append([kind, reason])
+    print_table(["Refused", "Why"], refused)
+    worst = sorted(errors.items(), key=lambda pair: -pair[1] if pair[1] >= 0 else -math.inf)[:5]
+    print_table([f"Furthest of {len(errors)}", "Relative error of the loss"], worst)
 
 
 def main() -> None:
+    modes = {mode.__name__: mode for mode in (speed, memory, precision, architectures)}
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("models", nargs="*", default=MODELS, help="Hub names or folders")
-    parser.add_argument("--repeats", type=int, default=3)
-    mode = parser.add_mutually_exclusive_group()
-    mode.add_argument("--errors", action="store_true", help="standard errors on the built-in text")
-    mode.add_argument("--memory", type=int, metavar="N", help="the worker's size over N probes")
-    mode.add_argument("--gpu", metavar="DEVICE", help="cuda or mps; the 7B model needs 32 GB")
+    parser.add_argument("mode", choices=modes)
+    parser.add_argument("models", nargs="*", help="precision: Hub names or folders")
+    parser.add_argument("--device", default="cpu")
+    parser.add_argument("--tokens", type=int, help="precision: less than all of the text")
+    parser.add_argument("--shape", choices=SHAPES, default="7B", help="speed: 7B is 14 GB")
+    parser.add_argument("--layers", type=int, help="speed: fewer than the shape has")
+    parser.add_argument("--pass-only", action="store_true", help="speed: no whole commands")
+    parser.add_argument("--llama-perplexity", metavar="PROGRAM", help="speed: llama.cpp's")
     options = parser.parse_args()
-    if options.errors:
-        print_errors(options.models)
-    elif options.memory:
-        print_memory(options.models[0], options.memory)
-    elif options.gpu:
-        agree = print_agreement(options.models, options.gpu)
-        print_speeds(seven_billion(options.models[0], options.gpu), options.repeats)
-        if not agree:
-            raise SystemExit(f"{options.gpu} disagrees with the CPU.")
-    else:
-        print_speeds(loaded(options.models), options.repeats)
+    modes[options.mode](options)
 
 
 if __name__ == "__main__":

@@ -33,14 +33,18 @@ _SIZES = {
     "unpadded_vocab_size",
 }
 _SMALL = {key: size for size, keys in _SIZES.items() for key in keys.split()}
+_LATENT = {"n_group": 1, "topk_group": 1, "first_k_dense_replace": 1, "qk_rope_head_dim": 16}
 # Settings that the default config leaves out, or that must change along with the sizes.
 _NEEDS = {
+    "deepseek_v2": _LATENT | {"num_experts_per_tok": 2},
+    "deepseek_v3": _LATENT,
+    "gptj": {"rotary_dim": 8},
     "esm": {"vocab_size": _VOCABULARY, "pad_token_id": 1},
     "dots1": {"n_routed_experts": 4, "n_shared_experts": 1, "num_experts_per_tok": 2},
     "hunyuan_v1_dense": {"head_dim": 16},
     "hunyuan_v1_moe": {"head_dim": 16},
     "lfm2_moe": {"num_hidden_layers": 2, "layer_types": ["conv", "full_attention"]},
-    "mamba2": {"hidden_size": 16, "num_heads": 2, "head_dim": 16},
+    "mamba2": {"hidden_size": 16, "num_heads": 2, "head_dim": 16, "n_groups": 1},
     "ministral": {"head_dim": 16},
     "nemotron": {"num_key_value_heads": 2},
     "reformer": {"is_decoder": True, "axial_pos_embds": False},
@@ -128,7 +132,7 @@ def streaming_error(model_type, folder):
             logits = [plain(input_ids=ids[None], use_cache=False).logits[0] for ids in sequences]
     except Exception:
         return None
-    with open_model(checkpoint_at(folder), CPU) as streamed:
+    with open_model(checkpoint_at(folder), CPU, exact=True) as streamed:
         outcomes = forward(streamed, [Window(tuple(ids.tolist()), 0, 1) for ids in sequences])
     losses = (
         torch.nn.functional.cross_entropy(each[:-1], ids[1:]).item()

@@ -31,6 +31,7 @@ from screener.measure.probe.stream import Stream
 _BAD_TOKENIZER = "transformers cannot load the tokenizer from these files; save a tokenizer.json"
 _INERT: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
 _GGUF = "metadata.gguf"
+_LONGEST_VECTOR = 1 << 20
 
 
 def open_model(
@@ -80,7 +81,8 @@ def load(
     device = choose_device(resources.device)
     with closing(Stream(fetch, device, exact=exact)) as stream:
         lazy = {w.name: Lazy(blanks[w.name], w, stream) for w in contents.weights}
-        network, _ = build(state_dict=lazy)
+        vectors = {name: each.load() for name, each in lazy.items() if _is_small(each)}
+        network, _ = build(state_dict=lazy | vectors)
         fits = keep and 4 * network.num_parameters() < room(device, resources) / 2
         _place(network, device, keep=fits)
         yield LanguageModel(network, tokenizer, stream, room(device, resources))
@@ -91,8 +93,12 @@ def _blank(weight: Weight) -> torch.Tensor:
     return torch.empty(weight.shape, dtype=kind, device="meta")
 
 
+def _is_small(tensor: torch.Tensor) -> bool:
+    return tensor.ndim < 2 and 0 < tensor.numel() <= _LONGEST_VECTOR
+
+
 def _place(network: PreTrainedModel, device: torch.device, keep: bool) -> None:
-    """Matrices stay in their files. Vectors and buffers are small, and are read now."""
+    """Matrices stay in their files. Any other tensor is read now."""
     placed: dict[torch.Tensor, torch.Tensor] = {}  # So that tied weights stay tied.
 
     def place(tensor: torch.Tensor, streams: bool) -> torch.Tensor:
@@ -138,7 +144,7 @@ def _architecture(config: PreTrainedConfig) -> Any:
     candidates: list[Any] = [mapping[kind] for mapping in mappings if kind in mapping]
     # Some vision-language configs also map to their text half, which has other tensor names.
     for candidate in candidates:
-        if candidate.config_class is kind:
+        if candidate.config_class is kind or config.get_text_config() is config:
             return candidate
     raise UnsupportedError(f"{name} is not a causal language model")
 

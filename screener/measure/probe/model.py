@@ -46,8 +46,7 @@ class LanguageModel:
         self.device = network.device
         self.rows: int = network.config.get_text_config().vocab_size
         self._stream = stream or Stream(None, self.device)
-        first, second, third = (self.rows * n // 5 for n in (1, 2, 3))
-        trial = torch.tensor([[first, second, third], [first, third, second]], device=self.device)
+        trial = torch.tensor([[1, 2, 3], [1, 4, 5]], device=self.device) * self.rows // 7
         with evaluating(), self._stream.rehearsal():
             self.body, self._body_output, logits = _watch(network, trial)
             states = self._body_output.last_hidden_state

@@ -1,10 +1,10 @@
 """Reads a model's weights as its products need them, a piece ahead, and does those products."""
 
 import math
-import time
-from collections.abc import Iterable, Iterator
+import timeit
+from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from functools import cache
 
 import torch
@@ -14,12 +14,14 @@ from screener.measure.probe.contents import Fetch, Weight
 
 _PIECE_ELEMENTS = 1 << 25
 # Narrower matrices cost little, and among them are routers, where rounding picks another expert.
-_NARROWEST_HALVED = 512
+_NARROWEST_TUNED = 512
 _WORTHWHILE_SPEEDUP = 1.25
 _REHEARSED_RANK = 8
 
 Piece = tuple[Weight, int, int]
 """A span of a weight's rows."""
+Product = tuple[torch.dtype, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]]
+"""The operands' type, and a function of x and W that gives x · Wᵀ."""
 
 
 class Stream:
@@ -87,21 +89,21 @@ class Stream:
 
     def product(self, x: torch.Tensor, pieces: Iterable[torch.Tensor], rows: int) -> torch.Tensor:
         """x · Wᵀ in float32, for a W that comes in pieces of its rows."""
-        kind = torch.float32
-        if min(rows, x.shape[1]) >= _NARROWEST_HALVED and not (self._exact or self.rehearsing):
-            kind = self.precision = faster_type(self.device)
+        kind, multiply = torch.float32, _linear
+        if min(rows, x.shape[1]) >= _NARROWEST_TUNED and not self.rehearsing:
+            kind, multiply = fastest_product(self.device, self._exact)
+            self.precision = kind
         result, narrowed, done = x.new_empty(len(x), rows), x.to(kind), 0
         for piece in pieces:
             part, piece = result[:, done : done + len(piece)], piece.to(self.device)
             done += len(piece)
-            if kind is torch.float32:
-                torch.mm(x, piece.float().T, out=part)
-            elif self._centering:
+            if self._centering and kind is not torch.float32:
                 piece = piece if piece.dtype is kind else piece.float()
                 mean = piece[:: max(1, len(piece) // 64)].mean(dim=0)
-                part.copy_(narrowed @ (piece - mean).to(kind).T).add_(x @ mean.float()[:, None])
+                part.copy_(multiply(narrowed, (piece - mean).to(kind)))
+                part += x @ mean.float()[:, None]
             else:
-                part.copy_(narrowed @ piece.to(kind).T)
+                part.copy_(multiply(narrowed, piece.to(kind)))
         if self.rehearsing:
             return x @ _noise(x.shape[1], x.device).T @ _noise(rows, x.device) * rows**0.5 / 10
         return result
@@ -114,20 +116,30 @@ def pieces_of(weight: Weight) -> list[Piece]:
 
 
 @cache
-def faster_type(device: torch.device) -> torch.dtype:
-    """By trial: a processor that has no bfloat16 of its own is slower in it than in float32."""
+def fastest_product(device: torch.device, exact: bool) -> Product:
+    """By trial. A processor with no bfloat16 of its own is slower in it than in float32, and on
+    AMD's, oneDNN can be twice as fast as torch's usual library."""
+    plain, *others = [(torch.float32, _linear), (torch.float32, _onednn), (torch.bfloat16, _linear)]
+    best, least = plain, _seconds(plain, device)
+    for product in others[:1] if exact else others:
+        with suppress(RuntimeError, TypeError):  # This device or this build has no such product.
+            if (seconds := _seconds(product, device)) * _WORTHWHILE_SPEEDUP < least:
+                best, least = product, seconds
+    return best
 
-    def seconds(kind: torch.dtype) -> float:
-        size = 768 if device.type == "cpu" else 4096
-        matrix, times = torch.ones(size, size, dtype=kind, device=device), []
-        for _ in range(5):
-            start = time.perf_counter()
-            (matrix[: size // 3] @ matrix.T)[0, 0].item()
-            times.append(time.perf_counter() - start)
-        return min(times)
 
-    pays = seconds(torch.bfloat16) * _WORTHWHILE_SPEEDUP < seconds(torch.float32)
-    return torch.bfloat16 if pays else torch.float32
+def _seconds(product: Product, device: torch.device) -> float:
+    (kind, multiply), size = product, 1024 if device.type == "cpu" else 4096
+    matrix = torch.ones(size, size, dtype=kind, device=device)
+    return min(timeit.repeat(lambda: multiply(matrix[:256], matrix)[0, 0].item(), number=1))
+
+
+def _linear(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    return x @ matrix.T
+
+
+def _onednn(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.linear(x.to_mkldnn(), matrix).to_dense()
 
 
 @cache

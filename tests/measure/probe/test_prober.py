@@ -38,9 +38,7 @@ def worker_of(prober):
     return psutil.Process(prober._worker.process.pid)
 
 
-def test_a_death_fails_one_checkpoint_only(
-    folder, tmp_path, monkeypatch, capfd
-):
+def test_a_death_fails_one_checkpoint_only(folder, tmp_path, monkeypatch, capfd):
     monkeypatch.setenv("OMP_NUM_THREADS", "7")
     checkpoint = checkpoint_at(folder)
     (tmp_path / "torch.py").write_text("raise SystemExit('imported from the working directory')")

@@ -19,7 +19,7 @@ from tests.support.models import save, tiny_llama
 from tests.support.probing import CPU, REFERENCE, checkpoint_at, numbers, probe_folder, probe_model
 
 # Each stores or uses its weights in a way of its own. benchmarks.probe tries every architecture.
-ARCHITECTURES = "gpt2 gpt_neox falcon mamba rwkv mixtral qwen3_moe gpt_oss llama4_text gemma3 llava"
+ARCHITECTURES = "gpt2 gpt_neox falcon mamba rwkv mixtral deepseek_v3 gpt_oss llama4_text gemma3"
 
 
 @pytest.fixture
@@ -111,8 +111,8 @@ def test_padding_is_left_out_of_the_products(tmp_path, monkeypatch):
 
 
 def test_bfloat16_products_bear_a_head_with_a_large_mean(tmp_path, monkeypatch):
-    monkeypatch.setattr(stream, "faster_type", lambda _: torch.bfloat16)
-    monkeypatch.setattr(stream, "_NARROWEST_HALVED", 1)
+    monkeypatch.setattr(stream, "fastest_product", lambda *_: (torch.bfloat16, stream._linear))
+    monkeypatch.setattr(stream, "_NARROWEST_TUNED", 1)
     model = tiny_llama(initializer_range=0.1)
     model.lm_head.weight.data += 30 * torch.randn(32)
     with open_model(checkpoint_at(save(model, tmp_path)), CPU) as streamed:
