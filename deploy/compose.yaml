@@ -36,7 +36,6 @@ services:
         read_only: true
       - store:/var/lib/screener
       - cache:/var/cache/screener
-      # A disk and not a tmpfs: weights are converted and offloaded here.
       - /tmp
     healthcheck:
       test:

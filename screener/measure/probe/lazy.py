@@ -47,7 +47,7 @@ class Lazy(torch.Tensor):
 
     def __new__(cls, like: torch.Tensor, origin: Weight | _Step, stream: Stream) -> "Lazy":
         """``like`` gives the shape and the type, and the device unless that is ``meta``."""
-        device = "cpu" if like.is_meta else like.device
+        device = torch.device("cpu") if like.is_meta else like.device
         lazy = cls._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=device)
         lazy.origin, lazy.stream = origin, stream
         return lazy

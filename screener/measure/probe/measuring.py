@@ -36,7 +36,7 @@ def measure(
 ) -> Readings:
     readings, encoded = Readings(), {}
     for domain, text in reference.items():
-        passages = model.encode(text.passages)
+        passages: Sequence[Passage] = model.encode(text.passages)
         if _spelled(passages, model.tokenizer.unk_token_id):
             encoded[domain] = passages
         else:

@@ -89,10 +89,9 @@ class Stream:
 
     def product(self, x: torch.Tensor, pieces: Iterable[torch.Tensor], rows: int) -> torch.Tensor:
         """x · Wᵀ in float32, for a W that comes in pieces of its rows."""
-        kind, multiply = torch.float32, _linear
-        if min(rows, x.shape[1]) >= _NARROWEST_TUNED and not self.rehearsing:
-            kind, multiply = fastest_product(self.device, self._exact)
-            self.precision = kind
+        tuned = min(rows, x.shape[1]) >= _NARROWEST_TUNED and not self.rehearsing
+        kind, multiply = fastest_product(self.device, self._exact) if tuned else _PRODUCTS[0]
+        self.precision = kind if tuned else self.precision
         result, narrowed, done = x.new_empty(len(x), rows), x.to(kind), 0
         for piece in pieces:
             part, piece = result[:, done : done + len(piece)], piece.to(self.device)
@@ -105,7 +104,7 @@ class Stream:
             else:
                 part.copy_(multiply(narrowed, piece.to(kind)))
         if self.rehearsing:
-            return x @ _noise(x.shape[1], x.device).T @ _noise(rows, x.device) * rows**0.5 / 10
+            result = x @ _noise(x.shape[1], x.device).T @ _noise(rows, x.device) * rows**0.5 / 10
         return result
 
 
@@ -119,7 +118,7 @@ def pieces_of(weight: Weight) -> list[Piece]:
 def fastest_product(device: torch.device, exact: bool) -> Product:
     """By trial. A processor with no bfloat16 of its own is slower in it than in float32, and on
     AMD's, oneDNN can be twice as fast as torch's usual library."""
-    plain, *others = [(torch.float32, _linear), (torch.float32, _onednn), (torch.bfloat16, _linear)]
+    plain, *others = _PRODUCTS
     best, least = plain, _seconds(plain, device)
     for product in others[:1] if exact else others:
         with suppress(RuntimeError, TypeError):  # This device or this build has no such product.
@@ -139,10 +138,18 @@ def _linear(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
 
 
 def _onednn(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
-    return torch.nn.functional.linear(x.to_mkldnn(), matrix).to_dense()
+    product: torch.Tensor = torch.nn.functional.linear(x.to_mkldnn(), matrix).to_dense()
+    return product
+
+
+_PRODUCTS: list[Product] = [
+    (torch.float32, _linear),
+    (torch.float32, _onednn),
+    (torch.bfloat16, _linear),
+]
 
 
 @cache
 def _noise(size: int, device: torch.device) -> torch.Tensor:
     seeded = torch.Generator().manual_seed(size)
-    return (torch.randn(_REHEARSED_RANK, size, generator=seeded) / size**0.5).to(device)
+    return torch.randn(_REHEARSED_RANK, size, generator=seeded).div_(size**0.5).to(device)
