@@ -380,6 +380,14 @@ def test_a_login_in_the_webhook_url_becomes_basic_auth(verdicts, slack, use, del
     assert slack.requests[0][1]["Authorization"] == "Basic bWU6cEBzcw=="
 
 
+def test_a_signed_url_is_sent_as_it_is_spelled(verdicts, slack, use, deliver):
+    path = "/run?sp=%2Ftriggers%2Fmanual&sig=a%2Bb%7E%3D"
+    use(slack.json_environment | {"SCREENER_WEBHOOK_URL": slack.url + path})
+    verdicts.screen(100, NONFINITE)
+    deliver()
+    assert slack.requests[0][0] == path
+
+
 def test_a_redirect_is_not_a_delivery(verdicts, slack, use, deliver):
     use(slack.webhook_environment | slack.json_environment)
     slack.outage = Fault("moved", 302, {"Location": f"{slack.url}/page"})

@@ -5,6 +5,7 @@ import json
 import os
 import re
 from collections.abc import Mapping
+from contextlib import closing
 from dataclasses import dataclass
 from typing import Any
 from urllib.parse import urlsplit
@@ -41,10 +42,11 @@ def post(
     url: str, *, to: str, deadline: float, headers: Mapping[str, str] | None = None, **body: Any
 ) -> Reply:
     """``body`` is aiohttp's ``json`` or ``data``. ``to`` names the other side in an error."""
+    headers = {"User-Agent": "screener", **(headers or {})}
     try:
-        return asyncio.run(
-            _post(url, deadline, {"User-Agent": "screener", **(headers or {})}, body)
-        )
+        # asyncio.run would wait, past the deadline, for a name lookup that hangs.
+        with closing(asyncio.new_event_loop()) as loop:
+            return loop.run_until_complete(_post(url, deadline, headers, body))
     except TimeoutError:
         reason = f"no whole answer within {deadline:g} s"
     except Exception as error:  # Its own text may quote the URL or a header.
@@ -55,6 +57,7 @@ def post(
 
 async def _post(url: str, deadline: float, headers: dict[str, str], body: dict[str, Any]) -> Reply:
     import aiohttp  # Slow to import, and most commands send nothing.
+    from yarl import URL
 
     parts = urlsplit(url)
     proxy = (
@@ -62,11 +65,12 @@ async def _post(url: str, deadline: float, headers: dict[str, str], body: dict[s
     )
     if proxy and "://" not in proxy:
         proxy = f"http://{proxy}"
+    verbatim = URL(url, encoded=True)  # A signature may cover the escapes as they are spelled.
     async with (
         asyncio.timeout(deadline),
         aiohttp.ClientSession(headers=headers) as session,
         # A redirect would be followed with a GET, dropping the message and reporting success.
-        session.post(url, proxy=proxy, allow_redirects=False, **body) as response,
+        session.post(verbatim, proxy=proxy, allow_redirects=False, **body) as response,
     ):
         content = b""
         while chunk := await response.content.read(_LONGEST_BODY - len(content)):
