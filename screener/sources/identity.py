@@ -15,23 +15,15 @@ def fingerprint(folder: Folder, file: str | None) -> str:
     On a disk it is ``version.seal``. A new seal alone is the same save, whose files were touched
     in a way that left their sizes and times as they were.
     """
-    companions = companions_of(folder)
+    weights, companions = weights_of(folder, file), companions_of(folder)
     own = [] if file else own_files(folder, companions)
-    return fingerprint_of(folder, weights_of(folder, file), companions, own)
-
-
-def fingerprint_of(
-    folder: Folder, weights: dict[str, File], companions: list[File], own: list[File]
-) -> str:
-    """Companions that are not its ``own`` count by content, as a run rewrites them at each save."""
     # One file's name says nothing about its content; several are told apart by theirs.
-    named = [(name if len(weights) > 1 else "", file.stamp) for name, file in weights.items()]
-    named += [(file.name, file.stamp if file in own else file.content_stamp) for file in companions]
+    named = [(name if len(weights) > 1 else "", each.stamp) for name, each in weights.items()]
+    # What is not its own counts by content, as a run rewrites it at each save.
+    named += [(each.name, each.stamp if each in own else each.content_stamp) for each in companions]
     version = _digest(sorted(named))[:32]
-    if not folder.on_disk:
-        return version
-    seals = sorted(file.seal for file in (*weights.values(), *own) if file.seal)
-    return f"{version}.{_digest(seals)[:12]}"
+    seals = sorted(each.seal for each in (*weights.values(), *own) if each.seal)
+    return f"{version}.{_digest(seals)[:12]}" if folder.on_disk else version
 
 
 def files_of(folder: Folder, file: str | None) -> list[File]:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
 from typing import Any
-from urllib.parse import quote, urlencode
+from urllib.parse import quote
 
 from cachetools import LRUCache, cached
 
@@ -23,10 +23,7 @@ from screener.sources.hub.addresses import Address, endpoint, file_url
 from screener.sources.hub.client import client, run, together
 from screener.sources.hub.replies import BlipError, Reply
 
-_FIELDS = [
-    ("expand", field)
-    for field in ("sha", "lastModified", "private", "gated", "disabled", "pipeline_tag")
-]
+_FIELDS = "expand=sha&expand=lastModified"
 _PAGE_SIZE = 1000  # The Hub's largest.
 _MOST_FILES = 100_000  # The Hub's recommended limit for a repo.
 _LARGEST_PAGE = 64 << 20  # A thousand files take 300 kB, but a mirror may not page.
@@ -39,10 +36,6 @@ class RepoHead:
     """The repo's present name, which differs from the one asked for after a rename."""
     commit: str
     modified_at: datetime
-    private: bool = False
-    gated: bool = False
-    disabled: bool = False
-    pipeline_tag: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,7 +53,7 @@ class Entry:
 
 def models_of(org: str) -> list[RepoHead]:
     # By creation, because a repo pushed to between two pages would otherwise be on neither.
-    query = urlencode([("author", org), ("sort", "createdAt"), ("limit", _PAGE_SIZE), *_FIELDS])
+    query = f"author={quote(org, safe='')}&sort=createdAt&limit={_PAGE_SIZE}&{_FIELDS}"
     with _asking(f"/api/models?{query}", org) as pages:
         heads = {each["id"]: _head(each) for page in pages for each in page if each.get("sha")}
     return list(heads.values())
@@ -68,7 +61,7 @@ def models_of(org: str) -> list[RepoHead]:
 
 def head_of(repo: str, ref: str | None = None) -> RepoHead:
     revision, subject = (f"/revision/{quote(ref, safe='')}", f"{repo}@{ref}") if ref else ("", repo)
-    with _asking(f"/api/models/{quote(repo)}{revision}?{urlencode(_FIELDS)}", subject) as pages:
+    with _asking(f"/api/models/{quote(repo)}{revision}?{_FIELDS}", subject) as pages:
         info = next(pages)
         if info["id"] and not info.get("sha"):
             raise NotFoundError(f"{subject} has no commits yet. Push a model to it.")
@@ -86,11 +79,9 @@ def title_of(repo: str, commit: str) -> str:
     try:
         with _asking(f"/api/models/{quote(repo)}/commits/{commit}?limit=1", repo) as pages:
             return "".join(each["title"] for each in next(pages)[:1])
-    except SourceUnavailableError as error:
-        if isinstance(error, BlipError) or error.retry_after:
+    except (SourceUnavailableError, UnreadableError) as error:
+        if isinstance(error, BlipError) or getattr(error, "retry_after", None):
             raise
-        return ""
-    except UnreadableError:
         return ""
 
 
@@ -111,7 +102,7 @@ def tree_of(repo: str, ref: str | None, commit: str) -> tuple[Entry, ...]:
                 f"Commit {commit[:12]} of {repo} cannot be listed, and is not the latest of "
                 f"{branch or 'main'}. Name a branch, or check HF_ENDPOINT. ({error.__notes__[0]})"
             ) from error
-    # Some mirrors list only branches. Bytes are still read by commit, so the listing must be its.
+    # Some mirrors list only branches. Bytes are still read by commit, so the two must agree.
     try:
         entries = _tree(repo, branch or "main")
     except NotFoundError as error:
@@ -161,15 +152,8 @@ def _hash(given: object) -> str | None:
 
 def _head(info: dict[str, Any]) -> RepoHead:
     modified = info.get("lastModified")
-    return RepoHead(
-        id=info["id"],
-        commit=info["sha"],
-        modified_at=datetime.fromisoformat(modified) if modified else datetime.now(UTC),
-        private=bool(info.get("private")),
-        gated=bool(info.get("gated")),
-        disabled=bool(info.get("disabled")),
-        pipeline_tag=info.get("pipeline_tag"),
-    )
+    modified_at = datetime.fromisoformat(modified) if modified else datetime.now(UTC)
+    return RepoHead(info["id"], info["sha"], modified_at)
 
 
 @contextmanager

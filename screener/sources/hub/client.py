@@ -90,7 +90,7 @@ class Client:
             )
         async with response:
             body, cut = await self._body(response, most, deadline.when() or 0.0)
-        reply = Reply(method, address, response, body, cut)
+        reply = Reply(method, address, response.status, response.headers, body, cut)
         if closure := reply.closure():
             seconds, reason = closure
             # A time, so that the message stays the same and is logged once.

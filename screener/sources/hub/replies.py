@@ -2,7 +2,9 @@
 
 import re
 import time
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import dataclass
 from email.utils import parsedate_to_datetime
 from urllib.parse import urljoin
 
@@ -23,6 +25,7 @@ FAILURES = (aiohttp.ClientError, HttpProcessingError, TimeoutError, ValueError)
 _USUAL_BAN = 60.0  # A fifth of the Hub's quota window.
 _LONGEST_BAN = 3600.0  # So that one garbled header cannot silence a source for good.
 _SPENT = re.compile(r"\br=0\s*;\s*t=(\d+)")
+_NEXT = re.compile(r'<([^>]*)>[^,]*\brel="?next\b')
 _PASSING = frozenset({408, 429, 500, 502, 503, 504})
 
 
@@ -30,18 +33,14 @@ class BlipError(SourceUnavailableError):
     """A failure that is worth another try at once."""
 
 
+@dataclass(frozen=True, slots=True)
 class Reply:
-    def __init__(
-        self,
-        method: str,
-        address: Address,
-        response: aiohttp.ClientResponse,
-        body: bytes,
-        cut: bool,
-    ) -> None:
-        self.address, self.body, self.cut = address, body, cut
-        self.status, self.headers = response.status, response.headers
-        self._method, self._response = method, response
+    method: str
+    address: Address
+    status: int
+    headers: Mapping[str, str]
+    body: bytes
+    cut: bool
 
     @property
     def redirect(self) -> Address | None:
@@ -50,15 +49,15 @@ class Reply:
 
     @property
     def next_page(self) -> str | None:
-        link = self._response.links.get("next")
-        return str(link["url"]) if link else None
+        link = _NEXT.search(self.headers.get("Link", ""))
+        return urljoin(str(self.address.url), link[1]) if link else None
 
     @property
     def exchange(self) -> str:
         """What was asked and what came back. The query is left out, as it may hold a signature."""
         said = (self.headers.get(name, "")[:200] for name in ("X-Error-Code", "X-Error-Message"))
         answer = " ".join(filter(None, [str(self.status), *said]))
-        return f"{self._method} {self.address.host}{self.address.path} answered {answer}"
+        return f"{self.method} {self.address.host}{self.address.path} answered {answer}"
 
     def closure(self) -> tuple[float, str] | None:
         """For how many seconds the server wants no more such requests, and why."""

@@ -3,7 +3,8 @@
 import hashlib
 import threading
 from bisect import bisect_right
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
@@ -97,42 +98,28 @@ class HubFile(File):
             ) from error
 
 
+@dataclass(eq=False, repr=False, slots=True)
 class HubFolder(Folder):
     on_hub = True
-
-    def __init__(self, name: str, parent: "HubFolder | None", coverage: Coverage) -> None:
-        self.name = name
-        self.coverage = coverage
-        self._parent = parent
-        self._files: dict[str, HubFile] = {}
-        self._folders: dict[str, HubFolder] = {}
+    name: str
+    coverage: Coverage
+    parent: "HubFolder | None" = None
+    files: dict[str, HubFile] = field(default_factory=dict)
+    folders: dict[str, "HubFolder"] = field(default_factory=dict)
 
     @classmethod
     def root_of(cls, repo: str, ref: str | None, commit: str) -> "HubFolder":
-        coverage = Coverage()
-        root = cls(f"{repo}@{ref}" if ref else repo, None, coverage)
+        root = cls(f"{repo}@{ref}" if ref else repo, Coverage())
         for entry in tree_of(repo, ref, commit):
             *folders, name = entry.path.split("/")
             folder = root
             for inner in folders:
-                if inner not in folder._folders:
+                if inner not in folder.folders:
                     shown = f"{folder.name}{':' if folder is root else '/'}{inner}"
-                    folder._folders[inner] = cls(shown, folder, coverage)
-                folder = folder._folders[inner]
-            folder._files[name] = HubFile(repo, commit, entry, coverage)
+                    folder.folders[inner] = cls(shown, root.coverage, folder)
+                folder = folder.folders[inner]
+            folder.files[name] = HubFile(repo, commit, entry, root.coverage)
         return root
-
-    @property
-    def files(self) -> Mapping[str, HubFile]:
-        return self._files
-
-    @property
-    def folders(self) -> Mapping[str, "HubFolder"]:
-        return self._folders
-
-    @property
-    def parent(self) -> "HubFolder | None":
-        return self._parent
 
     def find(self, subfolder: str) -> "HubFolder | None":
         folder: HubFolder | None = self

@@ -26,7 +26,7 @@ from screener.sources.discovery import (
     recorded_step,
 )
 from screener.sources.files import File
-from screener.sources.identity import companions_of, fingerprint_of, is_self_contained, own_files
+from screener.sources.identity import companions_of, fingerprint, is_self_contained, own_files
 from screener.sources.local.disk import LocalFolder, explain
 from screener.sources.steps import is_save, parse_step, place
 
@@ -203,7 +203,7 @@ def _sight(folder: LocalFolder, file: str | None) -> tuple[Sighting, set[str]]:
     marked = any(at >= weights_at for at in _times([each for each in markers if each.size]))
     sighting = Sighting(
         location=locate(folder, file),
-        fingerprint=fingerprint_of(folder, weights, companions, [] if file else own),
+        fingerprint=fingerprint(folder, file),
         modified_at=saved_at,
         complete=marked and has_every_shard(list(weights)),
         size_bytes=sum(each.size for each in weights.values()),
