@@ -23,8 +23,8 @@ _TRIES_IN_ONE_PASS = 3
 _SECONDS_WITHOUT_WORKERS = 60.0
 # Above the Hub's five-minute quota window. A spent allowance lasts hours.
 _LONGEST_PAUSE_IN_ONE_PASS = 360.0
-# An idle worker uses a fifth of this between two looks, and a download at 1 MB/s several times it.
-_LEAST_CPU_SECONDS = 0.05
+# In a minute. An idle worker uses a tenth of this.
+_LEAST_CPU_SECONDS = 0.2
 
 
 @dataclass(frozen=True)
