@@ -1,36 +1,43 @@
-"""Judging a checkpoint that has a long history, and replaying that history."""
+"""Storing and judging a checkpoint that has a long history, and judging that history again."""
 
+import argparse
 import tempfile
 import time
 from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from datetime import UTC, datetime, timedelta
-from itertools import count
+from itertools import count, islice
 from pathlib import Path
-from statistics import median
+from statistics import mean, median
 
 import numpy as np
 
 from benchmarks.harness import print_table
+from screener.alerts.incidents import update_run
+from screener.alerts.routing import Route
 from screener.core.depth import Depth
 from screener.core.location import Location
-from screener.core.verdicts import Verdict
-from screener.db.database import Database
-from screener.db.writing import write
-from screener.judge.entry import Entry, position_of
-from screener.judge.judgement import Result
+from screener.db.database import Connection, Database
+from screener.judge.entry import BaseRef
+from screener.judge.fold import Criteria
 from screener.judge.rules.policy import load_policy
-from screener.measure.measurement import Description, Measurement, Signature
+from screener.measure.assembly import assemble
+from screener.measure.measurement import Measurement, Signature, Stage
 from screener.measure.metrics import catalog, integrity
 from screener.measure.readings import Readings
+from screener.measure.recipe import Recipe
 from screener.measure.tensors.sketches import LENGTH
-from screener.screening import judging
+from screener.screening.ledger import Ledger
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
 METRICS = [metric.name for metric in catalog.expand()]
 FAULTS = {metric.name for metric in integrity.METRICS if "share" not in metric.name}
 FAULTS |= {name for name in METRICS if "nonfinite" in name or "zero" in name or "failed" in name}
 SHARDS, TENSORS_PER_SHARD = 4, 75
-BATCH = 500
+NAMES = [f"model.layers.{n}.weight" for n in range(SHARDS * TENSORS_PER_SHARD)]
+BATCH, REPEATS, BROKEN_STEP = 100, 40, 20
+RECIPE = Recipe.load(Depth.WEIGHTS)
+LEDGER, ROUTE = Ledger("watch /run", Criteria(load_policy(), "math")), Route("run")
 
 
 def healthy_run() -> Iterator[Measurement]:
@@ -41,6 +48,7 @@ def healthy_run() -> Iterator[Measurement]:
         readings = Readings()
         for name, noise in zip(METRICS, random.random(len(METRICS)) / 1000, strict=True):
             readings.record(name, 0 if name in FAULTS else 1 + 1 / (100 + step) + noise)
+        readings.record("nonfinite_values", step == BROKEN_STEP)
         weights += random.normal(scale=0.001, size=weights.shape)
         parts = ("body:a", "input_rows:a", "added_input_rows:a")
         digests = random.integers(2**64, size=(SHARDS, TENSORS_PER_SHARD), dtype=np.uint64)
@@ -57,52 +65,76 @@ def healthy_run() -> Iterator[Measurement]:
         )
         location = Location("dir", f"/run/{step}", f"run/{step}", "run", "/run", step=step)
         saved_at = START + timedelta(minutes=step)
-        yield Measurement(
-            location, str(step), "probe", Depth.PROBE, readings, Description(), signature, saved_at
+        readings.record_vector(
+            "tensor_norm", dict(zip(NAMES, random.random(len(NAMES)), strict=True))
         )
+        stage = Stage(str(step), "", Depth.WEIGHTS, readings, signature, saved_at=saved_at)
+        yield assemble(location, RECIPE, [stage])
 
 
-def unjudged(measurement: Measurement) -> Entry:
-    return Entry(Result(measurement, Verdict.OK, START), position_of(measurement, START))
+class TimedDatabase(Database):
+    longest_hold = 0.0
 
-
-def costs(predecessors: int, folder: str) -> list[str]:
-    criteria = judging.Criteria(load_policy(), "math")
-    database, run = Database(Path(folder, f"{predecessors}.duckdb")), healthy_run()
-    with database.transaction() as connection:
-        for _ in range(predecessors // BATCH):
-            write(connection, [unjudged(next(run)) for _ in range(BATCH)])
-    with database.transaction() as connection:
+    @contextmanager
+    def transaction(self) -> Iterator[Connection]:
         start = time.perf_counter()
-        flagged = judging.rejudge(connection, "/run", criteria)
-        replay = time.perf_counter() - start
-    assert not flagged, f"The run is healthy, yet: {flagged[0].findings}"
-    timings = (record_seconds(database, next(run), criteria) for _ in range(5))
-    judge, whole = map(median, zip(*timings, strict=True))
-    return [
-        f"{predecessors:,}",
-        f"{judge:.3f} s",
-        f"{whole:.3f} s",
-        f"{replay:.1f} s",
-        f"{replay / predecessors * 1000:.2f} ms",
-    ]
+        with super().transaction() as connection:
+            yield connection
+        self.longest_hold = max(self.longest_hold, time.perf_counter() - start)
 
 
-def record_seconds(
-    database: Database, measurement: Measurement, criteria: judging.Criteria
-) -> tuple[float, float]:
-    """On a newly opened file, as the daemon does it: the judging, and the whole transaction."""
-    opening = time.perf_counter()
-    with database.transaction() as connection:
+class Watched:
+    """A store that holds a run of so many steps, with an incident early on that is long over."""
+
+    def __init__(self, predecessors: int, folder: str) -> None:
+        self.predecessors, self._run = predecessors, healthy_run()
+        path = Path(folder, f"{predecessors}.duckdb")
+        with closing(Database(path)) as database:
+            for _ in range(predecessors // BATCH):
+                with database.transaction() as connection:
+                    for measurement in islice(self._run, BATCH):
+                        LEDGER.record(connection, measurement, BaseRef())
+        self.database = TimedDatabase(path)
         start = time.perf_counter()
-        judging.record(connection, measurement, criteria)
-        judged = time.perf_counter()
-    return judged - start, time.perf_counter() - opening
+        flagged = LEDGER.judge_all(self.database, "/run")
+        self.whole_run = time.perf_counter() - start
+        assert [new.result.step for _, new in flagged] == [BROKEN_STEP]
+        with self.database.transaction() as connection:
+            update_run(connection, LEDGER.run("/run"), ROUTE)
+
+    def next_seconds(self) -> float:
+        """The daemon's transaction: open the file, store, judge, update incidents and commit."""
+        measurement, start = next(self._run), time.perf_counter()
+        with self.database.transaction() as connection:
+            LEDGER.record(connection, measurement, BaseRef())
+            progress = LEDGER.judge(connection, "/run", LEDGER.state(connection, "/run"))
+            update_run(connection, LEDGER.run("/run"), ROUTE, uneventful=progress.uneventful)
+        assert [new.result.verdict for _, new in progress.judged] == ["ok"]
+        return time.perf_counter() - start
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("sizes", type=int, nargs="*", default=[100, 10_000])
+    with tempfile.TemporaryDirectory() as scratch:
+        stores = [Watched(size, scratch) for size in parser.parse_args().sizes]
+        turns = [[store.next_seconds() for store in stores] for _ in range(REPEATS)]
+        timings = list(zip(*turns, strict=True))
+        print_table(
+            ["Predecessors", "The next, median", "Mean", "Ratio", "The whole run", "Longest hold"],
+            (
+                [
+                    f"{store.predecessors:,}",
+                    f"{median(times):.3f} s",
+                    f"{mean(times):.3f} s",
+                    f"{mean(times) / mean(timings[0]):.2f}",
+                    f"{store.whole_run:.1f} s",
+                    f"{store.database.longest_hold:.2f} s",
+                ]
+                for store, times in zip(stores, timings, strict=True)
+            ),
+        )
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as scratch:
-        print_table(
-            ["Predecessors", "Judge one", "With open and commit", "Replay and store", "Each"],
-            (costs(size, scratch) for size in (1_000, 10_000)),
-        )
+    main()

@@ -9,8 +9,9 @@ from benchmarks.harness import print_table
 from benchmarks.validation.plan import PUBLIC_DECODERS, PUBLIC_MODELS, Fault, Lineage
 from benchmarks.validation.scoring import Count, Outcome, false_alarms, harm_limits, hits, precision
 from benchmarks.validation.truth import Label
-from benchmarks.validation.verdicts import Study, judge_run
+from benchmarks.validation.verdicts import Study
 from screener.core.depth import Depth
+from screener.judge.fold import Criteria, judge_run
 from screener.judge.judgement import Result
 from screener.judge.rules.policy import Policy
 from screener.measure.measurement import Measurement
@@ -81,8 +82,8 @@ def print_public_models(study: Study, policy: Policy, depths: Iterable[Depth]) -
     print("\n## Public models")
 
     def judged(repo: str, depth: Depth) -> Result:
-        base = judged(_BASES[repo], depth) if repo in _BASES else None
-        return judge_run([study.measurements.of_public(repo, depth)], policy, base)[0]
+        base = study.measurements.of_public(_BASES[repo], depth) if repo in _BASES else None
+        return judge_run([study.measurements.of_public(repo, depth)], Criteria(policy), base)[0]
 
     rows = [[repo, *(_verdict(judged(repo, depth)) for depth in depths)] for repo in PUBLIC_MODELS]
     print_table(["model", *depths], rows)

@@ -7,18 +7,19 @@ and runs in the caller's transaction.
 
 from copy import deepcopy
 from dataclasses import replace
+from datetime import datetime
 
 from screener.alerts import announcements
-from screener.alerts.episodes import Episode, broken_rules, clears, find_episodes, worst
 from screener.alerts.routing import Route
-from screener.core.clock import utc_now
 from screener.core.text import redact
 from screener.core.verdicts import Severity
-from screener.db import incidents, outbox, timeline
+from screener.db import incidents, outbox, results, timeline
 from screener.db.database import Connection
 from screener.db.incidents import Extent, Incident, Report, Told
-from screener.db.timeline import Point
+from screener.db.owned_run import OwnedRun
+from screener.judge.episodes import Episode, broken_rules, clears, find_episodes, worst
 from screener.judge.judgement import Finding
+from screener.judge.timeline import Point
 
 
 def set_route(connection: Connection, route: Route) -> None:
@@ -27,13 +28,22 @@ def set_route(connection: Connection, route: Route) -> None:
 
 
 def update_run(
-    connection: Connection, run_key: str, route: Route, *, first_scan: bool = False
+    connection: Connection,
+    run: OwnedRun,
+    route: Route,
+    *,
+    first_scan: bool = False,
+    uneventful: bool = False,
 ) -> None:
-    """Derive the run's incidents and queue their news. On a first scan it awaits the digest."""
-    known = incidents.of_run(connection, run_key)
-    if not known and not timeline.has_trouble(connection, run_key, route.min_severity):
+    """Derive the run's incidents and queue their news. On a first scan it awaits the digest.
+
+    ``uneventful`` says that a steady run has only grown by checkpoints that are ok.
+    """
+    known = incidents.of_run(connection, run)
+    hears_notices = route.min_severity is Severity.NOTICE
+    if uneventful and not hears_notices and not any(incident.is_open for incident in known):
         return
-    points = timeline.load(connection, run_key)
+    points = timeline.load(connection, run)
     episodes = find_episodes(points, route.min_severity)
     set_route(connection, route)
     before = {incident.id: deepcopy(incident) for incident in known}
@@ -41,7 +51,13 @@ def update_run(
     updated = []
     for index, episode in enumerate(episodes):
         incident = owners.get(index) or Incident(
-            incidents.next_id(connection), "run", run_key, route.source, episode.focus.run
+            incidents.next_id(connection),
+            "run",
+            run.key,
+            route.source,
+            episode.focus.location.run,
+            opened_at=connection.now,
+            owner=run.owner,
         )
         _inherit_what_was_told(incident, episode, list(before.values()))
         _describe(connection, incident, episode, route.min_severity)
@@ -52,7 +68,7 @@ def update_run(
         if incident.told.state == "nothing":
             incidents.delete(connection, incident.id)
         elif incident.is_open:
-            _settle_without_episode(incident, points, route.min_severity)
+            _settle_without_episode(incident, points, route.min_severity, connection.now)
             updated.append(incident)
     for incident in updated:
         incident.source = route.source
@@ -68,13 +84,18 @@ def set_condition(connection: Connection, key: str, problem: str | None, route: 
         if incident and incident.report == report:
             return
         incident = incident or Incident(
-            incidents.next_id(connection), "operational", key, route.source, route.source
+            incidents.next_id(connection),
+            "operational",
+            key,
+            route.source,
+            route.source,
+            opened_at=connection.now,
         )
         incident.report = report
     elif incident is None:
         return
     else:
-        incident.resolved_at = utc_now()
+        incident.resolved_at = connection.now
     set_route(connection, route)
     announcements.publish(connection, incident)
 
@@ -122,7 +143,7 @@ def _inherit_what_was_told(incident: Incident, episode: Episode, known: list[Inc
 def _describe(
     connection: Connection, incident: Incident, episode: Episode, threshold: Severity
 ) -> None:
-    focus, recovery, last_good = episode.focus, episode.recovery, episode.last_good
+    focus, recovery, first_bad = episode.focus, episode.recovery, episode.points[0]
     extent = Extent(
         results=tuple(point.id for point in episode.points),
         rules=tuple(sorted(episode.rules)),
@@ -133,30 +154,32 @@ def _describe(
     )
     findings = incident.report.findings
     if not recovery or (extent, episode.severity) != (incident.extent, incident.severity):
-        found = timeline.findings(connection, focus)
+        found = results.load(connection, [focus.id])[0].findings
         findings = tuple(finding for finding in found if finding.severity.reaches(threshold))
     incident.extent, incident.severity = extent, episode.severity
-    incident.resolved_at = (incident.resolved_at or utc_now()) if recovery else None
+    incident.resolved_at = (incident.resolved_at or connection.now) if recovery else None
     incident.report = Report(
         findings=findings,
-        checkpoint=focus.label,
-        step=focus.step,
+        checkpoint=focus.location.label,
+        step=focus.location.step,
         bad_checkpoints=len(episode.points),
-        first_bad=episode.points[0].label,
-        last_good=last_good.label if last_good else None,
+        first_bad=first_bad.location.label,
+        last_good=first_bad.last_good,
         base=focus.base,
-        recovered_at=recovery.label if recovery else None,
+        recovered_at=recovery.location.label if recovery else None,
     )
 
 
-def _settle_without_episode(incident: Incident, points: list[Point], threshold: Severity) -> None:
+def _settle_without_episode(
+    incident: Incident, points: list[Point], threshold: Severity, now: datetime
+) -> None:
     """Its results were judged again, or deleted. Closing it still takes evidence."""
     extent = incident.extent
     members = set(extent.results)
     last = max((i for i, point in enumerate(points) if point.id in members), default=0)
     for point in points[last:]:
         if not broken_rules(point, threshold) and clears(point, extent.rules, extent.depth):
-            incident.resolved_at = utc_now()
-            recovered_at = None if point.id in members else point.label
+            incident.resolved_at = now
+            recovered_at = None if point.id in members else point.location.label
             incident.report = replace(incident.report, recovered_at=recovered_at)
             return

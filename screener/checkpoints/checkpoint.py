@@ -73,8 +73,6 @@ class Checkpoint:
     tokenizer_folder: Folder | None
     no_vocabulary: str = ""
     step: int | None = None
-    finished: bool | None = None
-    declared_base: str | None = None
 
     @property
     def parameters(self) -> int:

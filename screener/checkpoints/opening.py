@@ -7,7 +7,7 @@ from screener.checkpoints.checkpoint import Checkpoint
 from screener.checkpoints.documents import read_object
 from screener.checkpoints.layouts import open_weights
 from screener.checkpoints.matrices import find_embeddings
-from screener.checkpoints.provenance import declared_base, read_progress
+from screener.checkpoints.provenance import read_progress
 from screener.checkpoints.tokenizers.loading import has_tokenizer, load_vocabulary
 from screener.core.errors import UnreadableError
 from screener.sources.files import Folder
@@ -50,8 +50,6 @@ def open_checkpoint(
         tokenizer_folder=tokenizer_folder,
         no_vocabulary=no_vocabulary,
         step=progress.step if weights.step is None else weights.step,
-        finished=progress.finished,
-        declared_base=declared_base(folder),
     )
 
 

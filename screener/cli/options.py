@@ -1,14 +1,17 @@
 """Options that several commands share."""
 
-import os
+from collections.abc import Callable
 from enum import IntEnum
+from functools import wraps
+from inspect import Parameter, Signature, signature
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Option
 
 from screener.core.depth import Depth
 from screener.core.errors import UsageError
+from screener.core.settings import at_home
 from screener.reports.formats import Format
 
 
@@ -32,14 +35,19 @@ DatabaseOption = Annotated[
     ),
 ]
 FormatOption = Annotated[Format, Option("--format", help="How to print the output.")]
-DepthOption = Annotated[Depth, Option("--depth", help="How much of each checkpoint to read.")]
+DepthOption = Annotated[
+    Depth | None,
+    Option(
+        "--depth",
+        help="How much of each checkpoint to read. Default: probe; for rank, what --by needs.",
+    ),
+]
 PolicyOption = Annotated[
     list[str] | None,
     Option("--policy", metavar="FILE", help="A policy file or built-in pack. Repeat to layer."),
 ]
-DeviceOption = Annotated[
-    str, Option("--device", help="auto (a GPU only if it is idle), cpu, mps, cuda or cuda:N.")
-]
+_DEVICE = Option("--device", help="auto (a GPU only if it is idle), cpu, mps, cuda or cuda:N.")
+DeviceOption = Annotated[str, _DEVICE]
 BaseOption = Annotated[
     str | None,
     Option(
@@ -91,5 +99,39 @@ def domain_files(option: str, values: list[str] | None) -> dict[str, Path]:
             raise UsageError(f"{option} {value}: write DOMAIN=FILE, such as math=heldout.txt.")
         if domain in files:
             raise UsageError(f"{option} names {domain!r} twice. Give one file for each domain.")
-        files[domain] = Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises on ~typo)
+        files[domain] = at_home(path)
     return files
+
+
+_SETTINGS = {
+    "base": BaseOption,
+    "domain": DomainOption,
+    "depth": DepthOption,
+    "policy": PolicyOption,
+    "reference_text": ReferenceTextOption,
+    "domain_tokens": DomainTokensOption,
+    "input_tensor": InputTensorOption,
+    "output_tensor": OutputTensorOption,
+    "device": Annotated[str | None, _DEVICE],
+    "db": DatabaseOption,
+}
+
+
+def takes_settings(command: Callable[..., None]) -> Callable[..., None]:
+    """Gives a command the options that say how to screen. Those given arrive as ``settings``."""
+
+    @wraps(command)
+    def with_settings(**arguments: Any) -> None:
+        given = {key: value for key in _SETTINGS if (value := arguments.pop(key)) is not None}
+        for key in given.keys() & {"reference_text", "domain_tokens"}:
+            given[key] = domain_files(f"--{key.replace('_', '-')}", given[key])
+        command(settings=given, **arguments)
+
+    own = [each for each in signature(command).parameters.values() if each.name != "settings"]
+    shared = [
+        Parameter(key, Parameter.KEYWORD_ONLY, default=None, annotation=option)
+        for key, option in _SETTINGS.items()
+    ]
+    with_settings.__signature__ = Signature([*own, *shared])  # type: ignore[attr-defined]
+    with_settings.__annotations__ = {each.name: each.annotation for each in (*own, *shared)}
+    return with_settings

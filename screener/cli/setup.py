@@ -6,6 +6,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from screener.core.settings import PathArgument, Settings, database_file
 from screener.core.text import did_you_mean, printable, redact
 
 _CONFIG = Path("screener.yaml")
@@ -14,13 +15,11 @@ _DATABASE = Path("screener.duckdb")
 log = logging.getLogger(__name__)
 
 
-def database_path(given: Path | None) -> Path | None:
+def database_path(given: PathArgument | None) -> Path | None:
     """The option, else what ./screener.yaml names, else the default. None for ``:memory:``."""
     if given is None and _CONFIG.is_file():
         given = _configured_database()
-    if str(given) == ":memory:":
-        return None
-    return Path(os.path.expanduser(given or _DATABASE))  # noqa: PTH111 (pathlib's raises on ~typo)
+    return database_file(given or _DATABASE)
 
 
 def _configured_database() -> Path:
@@ -39,13 +38,13 @@ def _configured_database() -> Path:
     return load_config(_CONFIG).database
 
 
-def results_path(given: Path | None) -> Path | None:
-    """As ``database_path``, but None where the default would be unwelcome or cannot be written."""
-    path = database_path(given)
+def stored(settings: Settings) -> Settings:
+    """With the default database, unless it would be unwelcome here or cannot be written."""
+    path = database_path(given := settings.get("db"))
     if given is None and path == _DATABASE and (reason := _why_not_here()):
         log.warning("Nothing is stored, as %s. Pass --db FILE to keep the results.", reason)
-        return None
-    return path
+        path = None
+    return settings | {"db": path}
 
 
 def _why_not_here() -> str | None:

@@ -19,7 +19,3 @@ class Clock:
     def wait(self, event: threading.Event, seconds: float) -> bool:
         """Returns whether the event was set before the time was up."""
         return event.wait(seconds)
-
-
-def utc_now() -> datetime:
-    return datetime.now(UTC)

@@ -36,3 +36,10 @@ class Location:
         inside = "/".join(part for part in (self.subfolder, self.file) if part)
         separator = ":" if self.source == "hub" else "/"
         return f"{self.root}{ref}{separator}{inside}" if inside else f"{self.root}{ref}"
+
+    @property
+    def label(self) -> str:
+        """A branch with no step moves on, so only the commit says which version is meant."""
+        if self.commit and self.step is None:
+            return f"{self.name} (commit {self.commit[:8]})"
+        return self.name

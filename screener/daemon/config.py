@@ -12,7 +12,6 @@ from pydantic import (
     BeforeValidator,
     Field,
     FiniteFloat,
-    StrictInt,
     model_validator,
 )
 
@@ -20,7 +19,15 @@ from screener.core.depth import Depth
 from screener.core.resources import Resources
 from screener.core.userfiles.documents import read_yaml
 from screener.core.userfiles.quantities import parse_duration, parse_size
-from screener.core.userfiles.schema import Patterns, Section, Text, Texts, checked_by, validate
+from screener.core.userfiles.schema import (
+    Patterns,
+    Section,
+    Text,
+    Texts,
+    Whole,
+    checked_by,
+    validate,
+)
 from screener.core.verdicts import Severity
 from screener.measure.metrics.catalog import check_domain_name
 
@@ -77,7 +84,7 @@ class _Keys(Section):
         return {k: v for k, v in data.items() if v is not None or k not in cls.model_fields}
 
 
-class Settings(_Keys):
+class EntryKeys(_Keys):
     """Keys of a watch entry. At the top of the file they are the default for every entry."""
 
     base: Text | None = None
@@ -110,7 +117,7 @@ class Settings(_Keys):
         return {key: value for key, value in anchored.items() if key in self.model_fields_set}
 
 
-class Entry(Settings):
+class Entry(EntryKeys):
     """One source to watch."""
 
     dir: FilePath | None = None
@@ -119,7 +126,7 @@ class Entry(Settings):
     include: Patterns = ()
     exclude: Patterns = ()
     branches: Patterns = ()
-    branch_checks: Annotated[StrictInt, Field(ge=1)] = 20
+    branch_checks: Annotated[Whole, Field(ge=1)] = 20
 
     @model_validator(mode="after")
     def _names_one_source(self) -> Self:
@@ -159,9 +166,9 @@ class Limits(_Keys):
     device: Annotated[Text, _shaped(r"auto|cpu|mps|cuda(:\d+)?", "auto, cpu, mps or cuda[:N]")] = (
         Resources.device
     )
-    threads: Annotated[StrictInt, Field(ge=1)] = min(4, os.cpu_count() or 1)
+    threads: Annotated[Whole, Field(ge=1)] = min(4, os.cpu_count() or 1)
     memory: Size | None = None
-    nice: Annotated[StrictInt, Field(ge=0, le=19)] = 10
+    nice: Annotated[Whole, Field(ge=0, le=19)] = 10
     probe_timeout: Duration = timedelta(seconds=Resources.probe_timeout)
     download_dir: FilePath | None = None
     download_cap: Size = Resources.download_cap_bytes
@@ -177,7 +184,7 @@ class Limits(_Keys):
         )
 
 
-class Config(Settings):
+class Config(EntryKeys):
     database: FilePath = Path("screener.duckdb")
     retention: Duration | None = None
     listen: Annotated[tuple[str, int], BeforeValidator(_address)] | None = None
@@ -201,7 +208,7 @@ class Config(Settings):
 
     def _inherited_by(self, entry: Entry) -> dict[str, Any]:
         inherited = {}
-        for key in self.model_fields_set & Settings.model_fields.keys():
+        for key in self.model_fields_set & EntryKeys.model_fields.keys():
             default = getattr(self, key)
             if isinstance(default, dict):
                 inherited[key] = default | getattr(entry, key)

@@ -6,6 +6,7 @@ daemon stays small, only the measuring is niced, and stopping never has to wait 
 
 import os
 import threading
+from collections.abc import Sequence
 from contextlib import suppress
 
 import psutil
@@ -14,7 +15,7 @@ from screener.core.errors import ScreenerError
 from screener.core.location import Location
 from screener.core.resources import Resources
 from screener.daemon import logs
-from screener.measure.measurement import Measurement
+from screener.measure.measurement import Measurement, Stage
 from screener.measure.measurer import Measurer
 from screener.measure.recipe import Recipe
 from screener.measure.worker import Channel, Worker, WorkerDiedError
@@ -54,10 +55,16 @@ class IsolatedMeasurer:
         return 0.0
 
     def measure(
-        self, location: Location, recipe: Recipe, base: Location | None = None
+        self,
+        location: Location,
+        recipe: Recipe,
+        base: Location | None = None,
+        known: Sequence[Stage] = (),
     ) -> Measurement:
         try:
-            reply: Measurement | ScreenerError = self._started().ask((location, recipe, base))
+            reply: Measurement | ScreenerError = self._started().ask(
+                (location, recipe, base, known)
+            )
         except (WorkerDiedError, OSError) as error:
             fate = "could not start" if isinstance(error, OSError) else error
             raise WorkerDiedError(

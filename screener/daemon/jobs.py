@@ -5,10 +5,9 @@ import threading
 from collections import Counter
 from collections.abc import Callable
 from contextlib import suppress
-from dataclasses import dataclass, replace
 from datetime import datetime, timedelta
 from pathlib import Path
-from typing import TypeVar
+from typing import NamedTuple, TypeVar
 
 from screener.alerts.incidents import end_first_scan
 from screener.core.errors import (
@@ -17,43 +16,34 @@ from screener.core.errors import (
     ScreenerError,
     SourceUnavailableError,
     StoreError,
+    TransientError,
     UnreadableError,
 )
-from screener.core.location import Location
 from screener.core.retries import Retries
 from screener.daemon import verdicts
-from screener.daemon.bases import Bases, NoBase
 from screener.daemon.settling import QUIET, last_write
 from screener.daemon.watches import Watch
-from screener.db import outbox, queue
+from screener.db import judgements, outbox, queue
 from screener.db.database import Connection, Database
 from screener.db.queue import Job, State
-from screener.judge.judgement import Result
+from screener.judge.entry import BaseRef
+from screener.measure.assembly import unreadable
 from screener.measure.measurement import Measurement
-from screener.measure.measurer import (
-    Measures,
-    current_fingerprint,
-    unreadable,
-    with_current_provenance,
-)
-from screener.screening.screener import stored_measurement
-from screener.sources.targets import NO_BASE
+from screener.measure.measurer import Measures, current_fingerprint
+from screener.screening.ledger import Progress
+from screener.screening.screener import Screener
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
 
-# Long enough in all for a busy GPU or a full memory to pass.
-RETRIES = (timedelta(seconds=2), timedelta(minutes=1), timedelta(minutes=15))
 # The daemon also dies for reasons that are no checkpoint's fault, so it takes many to blame one.
 MOST_INTERRUPTIONS = 10
 _SECONDS_BETWEEN_COMMITS = 1.0
 
 
-@dataclass(frozen=True)
-class _Outcome:
+class _Outcome(NamedTuple):
     measurement: Measurement
-    base: Result | str = ""
-    """The base's result, or why there is none."""
+    base: BaseRef = BaseRef()
 
 
 class _NotYetError(Exception):
@@ -81,7 +71,7 @@ class JobRunner:
         self._stop = stop
         self._eager = eager
         self._on_mail = on_mail
-        self._bases = Bases(database, measurer, stop)
+        self._screeners: dict[str, Screener] = {}
 
     def run(self, job: Job, watch: Watch) -> SourceUnavailableError | None:
         """Always releases the job. Returns the outage that held it back, if one did."""
@@ -119,17 +109,20 @@ class JobRunner:
             return _stand_in(job, watch, job.reason)
         if job.location.source == "dir":
             self._wait_for_writer(job)
-        given = watch.entry.base if watch.entry.base != NO_BASE else None
-        located = self._bases.locate(given) if given else None
-        measurement = self._measure(job, watch, located if isinstance(located, Location) else None)
+        screener = self._screeners.get(watch.key) or self._screeners.setdefault(
+            watch.key,
+            Screener(self._database, self._measurer, watch.plan, self._stop, self._retries),
+        )
+        earlier = screener.recall([job.location]).get(job.location.key)
+        measurement = screener.measure(job.location, job.fingerprint, earlier)
+        if job.location.source == "dir" and measurement.fingerprint != job.fingerprint:
+            raise ChangedError(f"{job.location.name} changed while it was being read.")
         if measurement.maybe_unfinished:
             self._wait_until_at_rest(job, watch)
-        outcome = _Outcome(measurement, self._base_of(job, watch, measurement))
+        outcome = _Outcome(measurement, self._base_of(job, watch, screener, measurement))
         if measurement.worth_retrying:
             probe = measurement.readings.values.get("probe_failed")
-            _count_failure(
-                job, measurement.unreadable or (probe.evidence if probe else ""), self._now()
-            )
+            self._count_failure(job, measurement.unreadable or (probe.evidence if probe else ""))
         elif job.awaited_base is None:
             job.state = State.DONE
         return outcome
@@ -154,39 +147,21 @@ class JobRunner:
             # An upload may take several commits, and only a poll shows the next.
             self._not_before(job.changed_at + settle + watch.entry.interval, reason)
 
-    def _measure(self, job: Job, watch: Watch, base: Location | None) -> Measurement:
-        location = job.location
-        with self._database.reading() as connection:
-            stored = stored_measurement(connection, location, job.fingerprint, watch.recipe, base)
-        if stored:
-            is_pinned_and_known = location.commit is not None and job.recorded
-            return stored if is_pinned_and_known else with_current_provenance(stored)
-        measurement = self._measurer.measure(location, watch.recipe, base)
-        if self._stop.is_set() and measurement.worth_retrying:
-            raise _NotYetError(self._now(), None)  # The signal that stops us also ended the probe.
-        if location.source == "dir" and measurement.fingerprint not in ("", job.fingerprint):
-            raise ChangedError(f"{location.name} changed while it was being read.")
-        return replace(measurement, fingerprint=measurement.fingerprint or job.fingerprint)
-
-    def _base_of(self, job: Job, watch: Watch, measurement: Measurement) -> Result | str:
-        given = watch.entry.base
-        target = given or measurement.description.declared_base
-        if target is None or given == NO_BASE or measurement.unreadable:
-            return ""
-        found = self._bases.at_hand(target, watch)
-        if found is None:
+    def _base_of(
+        self, job: Job, watch: Watch, screener: Screener, measurement: Measurement
+    ) -> BaseRef:
+        found, base = screener.base_of(measurement, wait=False)
+        if base.location and not (base.result or base.error):
             if not job.recorded:
                 # A base may take long to fetch, and a broken checkpoint's alert needs none.
-                early = _Outcome(measurement, "the base has yet to be measured")
-                self._commit(lambda connection: _record(connection, job, watch, early))
-            found = self._bases.screen(target, watch)
-        if isinstance(found, NoBase):
-            # Checkpoints often name a path on the machine that trained them, which never appears.
-            if given or found.transient:
-                job.awaited_base, job.due_at, job.reason = target, found.retry_at, found.reason
-            return found.reason
-        is_own = found.measurement.location.key == job.location.key
-        return "it is its own base" if is_own else found
+                self._store(job, watch, _Outcome(measurement, found), release=False)
+            found, base = screener.base_of(measurement)
+        # Checkpoints often name a path on the machine that trained them, which never appears.
+        if base.error and (watch.plan.base or isinstance(base.error, TransientError)):
+            pause = timedelta(seconds=base.expires - self._database.clock.monotonic())
+            job.awaited_base, job.due_at = found.target, self._now() + pause
+            job.reason = found.no_base or f"The base {found.target}: {base.error}"
+        return found
 
     def _gone(self, job: Job, watch: Watch, error: GoneError) -> _Outcome | None:
         location = job.location
@@ -201,30 +176,52 @@ class JobRunner:
         """Nothing was measured. Once may be chance, so only a second time is reported."""
         if self._stop.is_set():
             return None
-        _count_failure(job, reason, self._now())
+        self._count_failure(job, reason)
         return _stand_in(job, watch, reason) if job.attempts > 1 else None
 
-    def _finish(self, job: Job, watch: Watch, outcome: _Outcome | None) -> None:
-        def store(connection: Connection) -> tuple[Result | None, list[Result]]:
-            result = _record(connection, job, watch, outcome) if outcome else None
-            queue.release(connection, job)
-            run_key = job.location.run_key
-            revised = verdicts.catch_up(connection, watch, run_key, first_scan=job.first_scan)
-            if job.first_scan and queue.first_scan_is_over(connection, job.source):
-                end_first_scan(connection, watch.route)
-            return result, revised
+    def _count_failure(self, job: Job, reason: str) -> None:
+        job.attempts, job.reason, job.awaited_base = job.attempts + 1, reason, None
+        if job.attempts > len(self._retries.own_faults):
+            job.state = State.SET_ASIDE
+            log.warning("Setting %s aside: %s", job.location.name, reason)
+        else:
+            pause = timedelta(seconds=self._retries.own_faults[job.attempts - 1])
+            job.state, job.due_at = State.WAITING, self._now() + pause
 
+    def _finish(self, job: Job, watch: Watch, outcome: _Outcome | None) -> None:
         try:
-            result, revised = self._commit(store) or (None, [])
+            self._store(job, watch, outcome, release=True)
         except Exception as error:  # Or the job would stay claimed until the next start.
             log.exception("Judging %s failed.", job.location.name)
-            _count_failure(job, _unexpected(error), self._now())
+            self._count_failure(job, _unexpected(error))
             self._commit(lambda connection: queue.release(connection, job))
-            return
-        if result:
-            self.screened[result.verdict] += 1
-            verdicts.log_verdicts(watch, [result])
-        verdicts.log_verdicts(watch, revised, revised=True)
+
+    def _store(self, job: Job, watch: Watch, outcome: _Outcome | None, *, release: bool) -> None:
+        run_key = job.location.run_key
+
+        def judge(connection: Connection, *, now: bool = True) -> Progress:
+            progress = verdicts.catch_up(
+                connection, watch, run_key, first_scan=job.first_scan, now=now
+            )
+            ends_scan = release and progress.done and job.first_scan
+            if ends_scan and queue.first_scan_is_over(connection, job.source):
+                end_first_scan(connection, watch.route)
+            return progress
+
+        def record(connection: Connection) -> Progress:
+            if outcome:
+                queue.mark_recorded(connection, job)
+                judgements.inherit(connection, watch.ledger.run(run_key))
+                watch.ledger.record(connection, *outcome)
+            if release:
+                queue.release(connection, job)
+            return judge(connection, now=bool(outcome) and not job.first_scan)
+
+        progress = self._commit(record)
+        while progress:
+            new = verdicts.log_verdicts(watch, progress)
+            self.screened.update(result.verdict.value for result in new if release)
+            progress = None if progress.done else self._commit(judge)
 
     def _commit(self, write: Callable[[Connection], T]) -> T | None:
         """Keep trying through a full disk or a locked file, so that no measurement is wasted."""
@@ -246,29 +243,11 @@ class JobRunner:
                 return value
 
 
-def _record(connection: Connection, job: Job, watch: Watch, outcome: _Outcome) -> Result:
-    queue.mark_recorded(connection, job)
-    return verdicts.record(
-        connection, watch, outcome.measurement, outcome.base, first_scan=job.first_scan
-    )
-
-
-def _count_failure(job: Job, reason: str, now: datetime) -> None:
-    job.attempts, job.reason, job.awaited_base = job.attempts + 1, reason, None
-    if job.attempts > len(RETRIES):
-        job.state = State.SET_ASIDE
-        log.warning("Setting %s aside: %s", job.location.name, reason)
-    else:
-        job.state, job.due_at = State.WAITING, now + RETRIES[job.attempts - 1]
-
-
 def _stand_in(job: Job, watch: Watch, reason: str) -> _Outcome | None:
     """An unreadable result for a checkpoint that has none, so that its failure is reported."""
     if job.recorded:
         return None
-    recipe = watch.recipe
-    blank = Measurement(job.location, job.fingerprint, recipe.digest, recipe.depth)
-    return _Outcome(unreadable(blank, recipe, reason))
+    return _Outcome(unreadable(job.location, job.fingerprint, watch.plan.recipe, reason))
 
 
 def _unexpected(error: Exception) -> str:

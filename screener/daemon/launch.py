@@ -9,7 +9,7 @@ from typing import Any
 from screener.core.errors import UsageError
 from screener.core.userfiles.schema import validate
 from screener.daemon import logs
-from screener.daemon.config import DEFAULT_PATH, Config, Entry, Settings, load_config
+from screener.daemon.config import DEFAULT_PATH, Config, Entry, EntryKeys, load_config
 from screener.daemon.daemon import Daemon
 from screener.daemon.signals import run_until_signalled
 from screener.db.database import Database
@@ -27,7 +27,7 @@ def configure(path: Path | None, options: Mapping[str, Any]) -> Config:
         limits = given.resources.model_dump(exclude_unset=True)
         changes["resources"] = config.resources.model_copy(update=limits)
     config = config.model_copy(update=changes | _merged_mappings(config, changes))
-    shared = {key: value for key, value in changes.items() if key in Settings.model_fields}
+    shared = {key: value for key, value in changes.items() if key in EntryKeys.model_fields}
     entries = [e.model_copy(update=shared | _merged_mappings(e, shared)) for e in config.watch]
     if not entries:
         raise UsageError(
@@ -48,7 +48,7 @@ def launch(config: Config, *, once: bool, retry: bool) -> None:
         run_until_signalled(lambda: daemon.run(retry=retry), daemon.stop, finite=once)
 
 
-def _merged_mappings(settings: Settings, changes: Mapping[str, Any]) -> dict[str, Any]:
+def _merged_mappings(settings: EntryKeys, changes: Mapping[str, Any]) -> dict[str, Any]:
     return {k: getattr(settings, k) | v for k, v in changes.items() if isinstance(v, dict)}
 
 

@@ -11,6 +11,7 @@ from pathlib import PurePosixPath
 from screener.alerts.incidents import end_first_scan
 from screener.core.errors import ScreenerError, StoreError
 from screener.core.text import is_utf8, printable
+from screener.daemon.rebasing import requeue_for_new_bases
 from screener.daemon.watches import Watch
 from screener.db import incidents, queue, watched
 from screener.db.database import Connection, Database
@@ -48,6 +49,8 @@ class Poller(ABC):
         """Raises StoreError only. A source that cannot be read is recorded as failing."""
         try:
             self._look()
+            if requeue_for_new_bases(self._database, self.watch):
+                self._on_news()
         except StoreError:
             raise
         except ScreenerError as error:

@@ -8,10 +8,11 @@ from screener.alerts.routing import Route
 from screener.core.userfiles.quantities import spell_duration
 from screener.daemon import verdicts
 from screener.daemon.watches import Watch
-from screener.db import incidents, queue, retention, run_progress, watched
+from screener.db import incidents, queue, retention, run_progress, run_states, watched
 from screener.db.database import Connection, Database
 from screener.db.run_progress import RunProgress
 from screener.db.watched import SourceStatus
+from screener.screening.ledger import Progress
 
 _GONE_KEPT = timedelta(days=7)
 _KINDS = ("unreadable", "no_base", "behind", "stalled")
@@ -30,7 +31,13 @@ def review(database: Database, watches: Sequence[Watch]) -> bool:
         statuses = {status.source: status for status in watched.statuses(connection)}
         for watch in watches:
             runs = run_progress.load(connection, watch.key)
-            owed += [(watch, r.run_key) for r in runs if verdicts.needs_second_look(watch, r)]
+            states = run_states.load(connection, watch.ledger.owner)
+            owed += [
+                (watch, run.run_key)
+                for run in runs
+                if run.run_key in states
+                and verdicts.is_due(connection, watch, run, states[run.run_key])
+            ]
             was_behind = f"behind:{watch.key}" in ongoing
             found = [
                 *_source_problems(watch, statuses[watch.key], connection.now, was_behind),
@@ -44,10 +51,7 @@ def review(database: Database, watches: Sequence[Watch]) -> bool:
         with database.transaction() as connection:
             set_condition(connection, key, problem, route)
     for watch, run_key in owed:
-        with database.transaction() as connection:
-            first_scan = not queue.first_scan_is_over(connection, watch.key)
-            revised = verdicts.catch_up(connection, watch, run_key, first_scan=first_scan)
-        verdicts.log_verdicts(watch, revised, revised=True)
+        _judge(database, watch, run_key)
     return bool(owed) or problems.keys() != ongoing.keys()
 
 
@@ -55,8 +59,20 @@ def prune(database: Database, keep: timedelta | None) -> None:
     with database.transaction() as connection:
         queue.prune(connection, connection.now - min(keep or _GONE_KEPT, _GONE_KEPT))
         if keep:
-            retention.prune(connection, connection.now - keep)
             incidents.prune(connection, connection.now - keep)
+    if keep:
+        retention.prune(database, database.clock.now() - keep)
+
+
+def _judge(database: Database, watch: Watch, run_key: str) -> None:
+    progress = Progress(done=False)
+    while not progress.done:
+        with database.transaction() as connection:
+            first_scan = not queue.first_scan_is_over(connection, watch.key)
+            progress = verdicts.catch_up(
+                connection, watch, run_key, first_scan=first_scan, now=True
+            )
+        verdicts.log_verdicts(watch, progress)
 
 
 def _source_problems(
@@ -91,7 +107,9 @@ def _stalls(
         if not (run.saved_at and run.found_at and _lasted(run.saved_at, connection.now, limit)):
             continue
         was_alive_when_found = run.found_at - run.saved_at < limit
-        if was_alive_when_found and (name := run_progress.unfinished_name(connection, run.run_key)):
+        if was_alive_when_found and (
+            name := run_progress.unfinished_name(connection, watch.ledger.run(run.run_key))
+        ):
             yield (
                 f"stalled:{run.run_key}",
                 f"{name} has saved no checkpoint for {spell_duration(limit)}, and has not "

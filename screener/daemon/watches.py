@@ -3,12 +3,14 @@
 import json
 from dataclasses import dataclass
 from datetime import timedelta
+from typing import cast
 
 from screener.alerts.routing import Route
+from screener.core.settings import Settings
 from screener.daemon.config import Entry
-from screener.judge.rules.policy import load_policy
-from screener.measure.recipe import Recipe
-from screener.screening.judging import Criteria
+from screener.db.owned_run import watch_owner
+from screener.screening.ledger import Ledger
+from screener.screening.plan import Plan
 
 # A writer pauses while it gathers the next shard, and for longer the larger the model. Judgement,
 # not measurement: 10 s a GB is the pace of a slow network disk.
@@ -20,30 +22,26 @@ _LONGEST_SETTLE = timedelta(minutes=10)
 class Watch:
     key: str
     entry: Entry
-    recipe: Recipe
-    criteria: Criteria
+    plan: Plan
     route: Route
 
     @classmethod
     def load(cls, entry: Entry) -> "Watch":
-        recipe = Recipe.load(
-            entry.depth,
-            reference_text=entry.reference_text,
-            domain_tokens=entry.domain_tokens,
-            input_tensor=entry.input_tensor,
-            output_tensor=entry.output_tensor,
-        )
-        recipe.check_domain(entry.domain)
-        criteria = Criteria(load_policy(entry.policy, entry.params), entry.domain)
-        route = Route(entry.name, entry.channel, entry.min_severity)
-        return cls(entry.key, entry, recipe, criteria, route)
+        shared = Settings.__annotations__.keys() & Entry.model_fields.keys()
+        settings = cast(Settings, {key: getattr(entry, key) for key in shared})
+        plan = Plan.load(settings, owner=watch_owner(entry.key))
+        return cls(entry.key, entry, plan, Route(entry.name, entry.channel, entry.min_severity))
+
+    @property
+    def ledger(self) -> Ledger:
+        return self.plan.ledger
 
     @property
     def settings(self) -> str:
-        """When these change, all that the source holds is listed and judged again."""
+        """When these change, all that the source holds is listed and screened again."""
         entry = self.entry
         listed = [entry.branches, entry.max_size]
-        return json.dumps([self.recipe.digest, entry.base, entry.domain, *listed])
+        return json.dumps([self.plan.recipe.digest, entry.base, *listed])
 
     def settle_time(self, size_bytes: int) -> timedelta:
         by_size = min(_SETTLE + _SETTLE_PER_GB * (size_bytes / 1e9), _LONGEST_SETTLE)

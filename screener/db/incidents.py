@@ -6,10 +6,10 @@ from typing import Literal
 
 from pydantic import TypeAdapter
 
-from screener.core.clock import utc_now
 from screener.core.depth import Depth
 from screener.core.verdicts import Severity
 from screener.db.database import Connection
+from screener.db.owned_run import OwnedRun
 from screener.db.times import from_stored, to_stored
 from screener.judge.judgement import Finding
 
@@ -61,14 +61,16 @@ class Incident:
     key: str
     source: str
     subject: str
+    opened_at: datetime
     severity: Severity = Severity.WARNING
-    opened_at: datetime = field(default_factory=utc_now)
     resolved_at: datetime | None = None
     report: Report = Report(())
     extent: Extent = Extent()
     told: Told = field(default_factory=Told)
     due_at: datetime | None = None
     first_scan: bool = False
+    owner: str | None = None
+    """Of the judgements that a run's incident rests on."""
 
     @property
     def is_open(self) -> bool:
@@ -85,7 +87,7 @@ def next_id(connection: Connection) -> int:
 def save(connection: Connection, incident: Incident) -> None:
     delete(connection, incident.id)
     connection.execute(
-        "INSERT INTO incidents VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
+        "INSERT INTO incidents VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?, ?)",
         [
             incident.id,
             incident.kind,
@@ -100,6 +102,7 @@ def save(connection: Connection, incident: Incident) -> None:
             _TOLD.dump_json(incident.told).decode(),
             to_stored(incident.due_at),
             incident.first_scan,
+            incident.owner,
         ],
     )
 
@@ -131,8 +134,8 @@ def prune(connection: Connection, before: datetime) -> None:
     )
 
 
-def of_run(connection: Connection, run_key: str) -> list[Incident]:
-    return _select(connection, "kind = 'run' AND key = ?", run_key)
+def of_run(connection: Connection, run: OwnedRun) -> list[Incident]:
+    return _select(connection, "owner = ? AND key = ?", *run)
 
 
 def open_condition(connection: Connection, key: str) -> Incident | None:
@@ -154,7 +157,7 @@ def awaiting_digest(connection: Connection, source: str) -> list[Incident]:
     return _select(connection, "first_scan AND source = ?", source)
 
 
-def _select(connection: Connection, condition: str, value: object) -> list[Incident]:
+def _select(connection: Connection, condition: str, *values: object) -> list[Incident]:
     query = f"SELECT * FROM incidents WHERE {condition} ORDER BY id"
     return [
         Incident(
@@ -171,6 +174,7 @@ def _select(connection: Connection, condition: str, value: object) -> list[Incid
             told=_TOLD.validate_json(row[10]),
             due_at=row[11] and from_stored(row[11]),
             first_scan=row[12],
+            owner=row[13],
         )
-        for row in connection.execute(query, [value]).fetchall()
+        for row in connection.execute(query, values).fetchall()
     ]

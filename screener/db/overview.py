@@ -2,13 +2,16 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from os.path import abspath, realpath
+from typing import NamedTuple
 
-from screener.core.errors import UsageError
-from screener.core.text import did_you_mean
 from screener.core.verdicts import Verdict
 from screener.db import results
 from screener.db.database import Connection
+from screener.db.owned_run import IN_RUN
+from screener.db.reading import read
+from screener.db.results import Run
+from screener.db.rows import select_ids
+from screener.judge.entry import Entry
 from screener.judge.judgement import Result
 
 # A page of this size opens at once in a browser, and holds the database for well under a second.
@@ -17,50 +20,50 @@ MAX_CHARTED_RUNS = 20
 MAX_CHECKPOINTS_PER_RUN = 150
 
 
+class RunHistory(NamedTuple):
+    run: Run
+    entries: list[Entry]
+    """In step order."""
+
+
 @dataclass(frozen=True)
 class Overview:
+    runs: list[Run]
+    """Those in trouble first, and then the most recently screened."""
     latest: list[Result]
-    """Each run's latest checkpoint."""
-    runs: list[list[Result]]
-    """Runs of several checkpoints, each in step order."""
+    """Each one's latest checkpoint."""
+    charted: list[RunHistory]
+    """Those of several checkpoints."""
     omitted: str
     """A sentence on what the limits left out, if anything."""
 
 
-def named_runs(runs: Sequence[results.Run], name: str) -> list[results.Run]:
-    """The run at this path or, failing that, those of this name."""
-    keys = (abspath(name), realpath(name))  # noqa: PTH100
-    found = [run for run in runs if run.run_key in keys]
-    found = found or [run for run in runs if name.rstrip("/") in (run.run, run.run_key)]
-    if not found:
-        hint = did_you_mean(name, (run.run for run in runs)) or " `screener history` lists them."
-        raise UsageError(f"No run is called {name}.{hint}")
-    return found
-
-
 def overview(connection: Connection, names: Sequence[str] = ()) -> Overview:
-    """Of the runs with these names or paths, or of all; the most recently screened first."""
-    runs = results.runs(connection)
-    if names:
-        runs = list(dict.fromkeys(run for name in names for run in named_runs(runs, name)))
-    runs.sort(key=lambda run: run.screened_at, reverse=True)
+    """Of the runs with these names or paths, or of all."""
+    runs = results.runs(connection, names)
     # A run that broke has often stopped, so by age alone it would be the first to be left out.
+    runs.sort(key=lambda run: (run.verdict is not Verdict.OK, run.screened_at), reverse=True)
     long = [run for run in runs[:MAX_RUNS] if run.checkpoints > 1]
-    long.sort(key=lambda run: run.verdict is Verdict.OK)
-    charted = []
-    for run in long[:MAX_CHARTED_RUNS]:
-        query = (
-            "SELECT id FROM checkpoints WHERE run_key = ? ORDER BY position DESC, id DESC LIMIT ?"
-        )
-        rows = connection.execute(query, [run.run_key, MAX_CHECKPOINTS_PER_RUN]).fetchall()
-        charted.append(results.load(connection, [number for (number,) in reversed(rows)]))
-
-    longest = max((run.checkpoints for run in long[:MAX_CHARTED_RUNS]), default=0)
+    charted = [history_of(connection, run) for run in long[:MAX_CHARTED_RUNS]]
+    longest = max((run.checkpoints for run, _ in charted), default=0)
     limits = [
-        (len(runs), MAX_RUNS, "the latest {:,} runs are listed"),
+        (len(runs), MAX_RUNS, "{:,} runs are listed, those in trouble first"),
         (len(long), MAX_CHARTED_RUNS, "{:,} runs are charted, those in trouble first"),
-        (longest, MAX_CHECKPOINTS_PER_RUN, "the latest {:,} checkpoints of a run are charted"),
+        (longest, MAX_CHECKPOINTS_PER_RUN, "{:,} checkpoints of a run are charted"),
     ]
     omitted = [f"Only {what.format(limit)}." for count, limit, what in limits if count > limit]
     latest = results.load(connection, [run.latest_id for run in runs[:MAX_RUNS]])
-    return Overview(latest, charted, " ".join(omitted))
+    return Overview(runs[:MAX_RUNS], latest, charted, " ".join(omitted))
+
+
+def history_of(connection: Connection, run: Run) -> RunHistory:
+    """The latest and, however long ago it was, the two between which its trouble began."""
+    query = f"""
+        SELECT id FROM (
+            SELECT id, position FROM judgements
+            WHERE {IN_RUN} AND verdict IS NOT NULL AND NOT superseded
+            ORDER BY checkpoint IN ($3, $4) IS TRUE DESC, position DESC, id DESC LIMIT $5
+        ) ORDER BY position, id
+    """
+    values = (run.owner, run.run_key, run.first_bad, run.last_good, MAX_CHECKPOINTS_PER_RUN)
+    return RunHistory(run, list(read(connection, select_ids(connection, query, *values))))

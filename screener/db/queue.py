@@ -7,6 +7,7 @@ from datetime import datetime
 from enum import StrEnum
 
 from screener.core.location import Location
+from screener.core.order import position_of
 from screener.db.database import Connection
 from screener.db.times import from_stored, to_stored
 from screener.sources.discovery import Sighting
@@ -60,6 +61,11 @@ _SIGHTED = """
         "complete": "BOOLEAN", "changed_at": "TIMESTAMP"}]'), recursive := true)
 """
 _STILL_THE_JOBS = "source = ? AND place = ? AND fingerprint IN (?, ?)"
+_BASES = """(
+    SELECT source, place, base_target, base_fingerprint FROM queue JOIN judgements
+    USING (place, fingerprint)
+    WHERE owner = 'watch ' || source AND state IN ('done', 'set_aside')
+        AND base_target IS NOT NULL AND base_fingerprint IS NOT NULL)"""
 _BATCH = 1000
 
 
@@ -113,13 +119,12 @@ def offer(
 def _row(sighting: Sighting, now: datetime, just_changed: bool) -> dict[str, object]:
     at = sighting.location
     changed_at = now if just_changed else min(sighting.modified_at, now)
-    by_step = f"0:{at.stage:06}:{at.step or 0:019}"
     return {
         "place": at.key,
         "fingerprint": sighting.fingerprint,
         "location": json.dumps(asdict(at)),
         "run_key": at.run_key,
-        "position": f"1:{sighting.modified_at:%Y%m%dT%H%M%S.%f}" if at.step is None else by_step,
+        "position": position_of(at, sighting.modified_at),
         "size_bytes": sighting.size_bytes,
         "complete": sighting.complete,
         "changed_at": str(to_stored(changed_at)),
@@ -150,8 +155,27 @@ def start_over(connection: Connection, source: str) -> None:
 def retry_failed(connection: Connection) -> None:
     connection.execute(
         f"UPDATE queue SET {_FRESH_START}, queued_at = $1, due_at = $1 "
-        "WHERE state = 'set_aside' OR (state = 'waiting' AND attempts > 0)",
+        "WHERE state = 'set_aside' OR (state = 'waiting' AND attempts > 0) "
+        f"OR (source, place) IN (SELECT (source, place) FROM {_BASES} WHERE base_fingerprint = '')",
         [to_stored(connection.now)],
+    )
+
+
+def bases_in_use(connection: Connection, source: str) -> list[tuple[str, str]]:
+    """Each base that its checkpoints were screened with, and what was found there at the time."""
+    query = f"SELECT DISTINCT base_target, base_fingerprint FROM {_BASES} WHERE source = ?"
+    return connection.execute(query, [source]).fetchall()
+
+
+def retry_with_base(connection: Connection, source: str, target: str, fingerprint: str) -> None:
+    connection.execute(
+        f"""
+        UPDATE queue SET {_FRESH_START}, queued_at = $1, due_at = $1
+        WHERE source = $2 AND place IN (
+            SELECT place FROM {_BASES}
+            WHERE source = $2 AND base_target = $3 AND base_fingerprint = $4)
+        """,
+        [to_stored(connection.now), source, target, fingerprint],
     )
 
 
@@ -278,5 +302,6 @@ def prune(connection: Connection, before: datetime) -> None:
     )
     connection.execute(
         "DELETE FROM run_progress "
-        "WHERE stale = 0 AND (source, run_key) NOT IN (SELECT (source, run_key) FROM queue)"
+        "WHERE (source, run_key) NOT IN (SELECT (source, run_key) FROM queue) "
+        "AND run_key NOT IN (SELECT run_key FROM judgements WHERE stale_since IS NOT NULL)"
     )

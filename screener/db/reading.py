@@ -1,128 +1,97 @@
-"""Turns rows back into entries."""
+"""Turns stored judgements, and the facts that they rest on, back into entries."""
 
 import json
-from collections import defaultdict
 from collections.abc import Collection, Iterator, Sequence
-from functools import lru_cache
 from typing import Any
 
 from screener.core.depth import Depth
 from screener.core.location import Location
 from screener.core.verdicts import Severity, Verdict
+from screener.db import facts, rows
 from screener.db.database import Connection
 from screener.db.times import from_stored
-from screener.db.writing import among
-from screener.judge.entry import Entry
+from screener.judge.entry import BaseRef, Entry, Memory
 from screener.judge.judgement import Comparison, Finding, Result
-from screener.measure.measurement import Description, Measurement, Signature
-from screener.measure.readings import Basis, Reading, Readings
+from screener.measure.measurement import Measurement, Signature
+from screener.measure.readings import Reading, Readings
 
 _PAGE = 500
-_Rows = list[list[Any]]
-_shared_basis = lru_cache(maxsize=256)(Basis)
 
 
 def read(
-    connection: Connection, ids: Sequence[int], unsigned: Collection[int] = ()
+    connection: Connection, ids: Sequence[int], signed: Collection[int] = ()
 ) -> Iterator[Entry]:
-    """The entries in the order asked for, a page at a time. Unknown ids are left out.
+    """In the order asked for, a page at a time. Unknown ids are left out.
 
-    The ``unsigned`` come without tensor hashes and sketches, which are most of the bytes.
+    Only the ``signed`` come with their sketches and what is kept for each tensor.
     """
     for start in range(0, len(ids), _PAGE):
         page = ids[start : start + _PAGE]
-        found = _read_page(connection, page, [n for n in page if n not in unsigned])
+        found = _read_page(connection, page, set(signed))
         yield from (found[number] for number in page if number in found)
 
 
-def select_ids(connection: Connection, query: str, *parameters: object) -> list[int]:
-    return [number for (number,) in connection.execute(query, parameters).fetchall()]
+def _read_page(connection: Connection, ids: Sequence[int], signed: set[int]) -> dict[int, Entry]:
+    query = f"SELECT * EXCLUDE (marks) FROM judgements WHERE {rows.among('id', ids)}"
+    found = rows.select(connection, query)
+    stages = facts.details(
+        connection,
+        {number for row in found for number in row["stage_ids"]},
+        {number for row in found if row["id"] in signed for number in row["stage_ids"]},
+    )
+    derived = rows.details(connection, "derived_readings", "result_id", ids)
+    findings = rows.details(connection, "judgement_findings", "result_id", ids)
+    return {
+        row["id"]: _entry(
+            row,
+            _measurement(row, [stages[number] for number in row["stage_ids"]]),
+            derived[row["id"]],
+            findings[row["id"]],
+        )
+        for row in found
+    }
 
 
-def _read_page(
-    connection: Connection, ids: Sequence[int], signed: Sequence[int]
-) -> dict[int, Entry]:
-    def details(table: str, of: Sequence[int], order: str) -> dict[int, _Rows]:
-        query = f"FROM {table} WHERE {among('result_id', of)} ORDER BY {order}"
-        grouped = defaultdict(list)
-        for number, *row in connection.execute(query).fetchall():
-            grouped[number].append(row)
-        return grouped
-
-    readings, findings = details("readings", ids, "ordinal"), details("findings", ids, "ordinal")
-    digests = details("tensor_digests", signed, "rowid")
-    sketches = details("sketches", signed, "rowid")
-    cursor = connection.execute(f"FROM results WHERE {among('id', ids)}")
-    columns = [column[0] for column in cursor.description]
-    entries = {}
-    for values in cursor.fetchall():
-        row = dict(zip(columns, values, strict=True))
-        number = row["id"]
-        signature = _signature(row, digests[number], sketches[number])
-        entries[number] = _entry(row, readings[number], findings[number], signature)
-    return entries
-
-
-def _entry(row: dict[str, Any], readings: _Rows, findings: _Rows, signature: Signature) -> Entry:
-    measured: dict[str, Reading] = {}
-    derived: dict[str, Reading] = {}
-    distrusted = set()
-    for _, metric, value, stderr, evidence, is_derived, trusted, *basis in readings:
-        reading = Reading(value, _shared_basis(*basis), stderr, evidence)
-        (derived if is_derived else measured)[metric] = reading
-        if not trusted:
-            distrusted.add(metric)
+def _entry(
+    row: rows.Row, measurement: Measurement, derived: list[Any], findings: list[Any]
+) -> Entry:
     result = Result(
-        measurement=_measurement(row, measured, signature),
-        verdict=Verdict(row["verdict"]),
-        screened_at=from_stored(row["screened_at"]),
-        findings=tuple(_finding(*finding[1:]) for finding in findings),
-        undecided=json.loads(row["undecided"]),
-        base=row["base"],
-        last_good=row["last_good"],
-        id=row["id"],
+        measurement,
+        Verdict(row["verdict"] or Verdict.OK),  # Only a fold reads one that has none yet.
+        from_stored(row["screened_at"]),
+        tuple(_finding(*finding[1:]) for finding in findings),
+        json.loads(row["undecided"]),
+        **{key: row[key] for key in ("base", "last_good", "id", "owner")},
     )
     return Entry(
         result,
         row["position"],
-        base_id=row["base_id"],
-        no_base=row["no_base"],
-        domain=row["domain"],
-        finished=row["finished"],
-        derived=derived,
+        BaseRef(row["base_target"], row["base_fingerprint"], row["base_id"], row["no_base"]),
+        derived={metric: Reading(value, evidence=text) for _, metric, value, text in derived},
         streaks=json.loads(row["streaks"]),
-        held_back=frozenset(distrusted),
-        superseded=row["superseded"],
+        held_back=frozenset(json.loads(row["distrusted"])),
+        memory=row["memory"] and Memory(*json.loads(row["memory"])),
         abandoned_at=row["abandoned_at"] and from_stored(row["abandoned_at"]),
-        pruned=row["pruned"],
+        **{key: row[key] for key in ("domain", "finished", "superseded", "overwritten", "pruned")},
     )
 
 
-def _measurement(
-    row: dict[str, Any], values: dict[str, Reading], signature: Signature
-) -> Measurement:
-    description = json.loads(row["description"])
-    description["cosine_histogram"] = tuple(description["cosine_histogram"])
+def _measurement(row: rows.Row, stages: list[tuple[Readings, Signature]]) -> Measurement:
+    readings = Readings(unchecked=json.loads(row["unchecked"]))
+    signature = Signature(row["files_digest"], row["tensors_digest"])
+    for stage_readings, stage_signature in stages:
+        readings.merge(stage_readings)
+        signature |= stage_signature
     return Measurement(
-        location=Location(**json.loads(row["location"])),
-        fingerprint=row["fingerprint"],
-        recipe=row["recipe"],
-        depth=Depth(row["depth"]),
-        readings=Readings(values, json.loads(row["unchecked"])),
-        description=Description(**description),
-        signature=signature,
-        saved_at=row["saved_at"] and from_stored(row["saved_at"]),
-        bytes_read=row["bytes_read"],
-        unreadable=row["unreadable"],
-    )
-
-
-def _signature(row: dict[str, Any], digests: _Rows, sketches: _Rows) -> Signature:
-    return Signature(
-        files_digest=row["files_digest"],
-        tensors_digest=row["tensors_digest"],
-        tensor_digests={file: dict(zip(*lists, strict=True)) for file, *lists in digests},
-        sketches={part: tuple(sketch) for part, sketch in sketches},
+        Location(**json.loads(row["location"])),
+        row["fingerprint"],
+        row["recipe"],
+        Depth(row["depth"]),
+        readings,
+        facts.description_from(row["description"]),
+        signature,
+        row["saved_at"] and from_stored(row["saved_at"]),
+        **{key: row[key] for key in ("bytes_read", "unreadable", "borrowed")},
     )
 
 

@@ -1,17 +1,20 @@
-"""Saves and finds results."""
+"""Finds results, for those who only read them."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, fields, replace
 from datetime import datetime
+from itertools import starmap
+from os.path import abspath, realpath
 
+from screener.core.errors import UsageError
+from screener.core.text import did_you_mean
 from screener.core.verdicts import Verdict
 from screener.db.database import Connection
-from screener.db.reading import read, select_ids
+from screener.db.reading import read
+from screener.db.rows import among, select_ids
 from screener.db.times import from_stored
-from screener.db.writing import write
-from screener.judge.entry import Entry, position_of
+from screener.judge.entry import Entry
 from screener.judge.judgement import Result
-from screener.measure.measurement import Measurement
 
 
 @dataclass(frozen=True)
@@ -25,77 +28,11 @@ class Run:
     latest: str
     step: int | None
     verdict: Verdict
-    """Of the latest checkpoint."""
     last_good: str | None
     screened_at: datetime
     latest_id: int
-
-
-def save(connection: Connection, result: Result) -> Result:
-    """Store it. The same place, fingerprint and recipe keep their row and its id."""
-    number, position = locate(connection, result.measurement, result.screened_at)
-    return save_entry(connection, Entry(replace(result, id=number), position)).result
-
-
-def locate(
-    connection: Connection, measurement: Measurement, now: datetime
-) -> tuple[int | None, str]:
-    """The id that it already has, if any, and its position in its run."""
-    rows = connection.execute(
-        "SELECT id, recipe, position, step, unreadable IS NOT NULL FROM results "
-        "WHERE place = ? AND fingerprint = ?",
-        [measurement.location.key, measurement.fingerprint],
-    ).fetchall()
-    number = next((row[0] for row in rows if row[1] == measurement.recipe), None)
-    # A retry that succeeds may come under another recipe, and takes the failed attempt's row.
-    if number is None and not measurement.unreadable:
-        number = next((row[0] for row in rows if row[4]), None)
-    # With no step, a checkpoint keeps the place in line that it had when it was first seen.
-    held = [position for _, _, position, step, _ in rows if step is None]
-    if held and measurement.location.step is None:
-        return number, held[0]
-    return number, position_of(measurement, now)
-
-
-def save_entry(connection: Connection, entry: Entry) -> Entry:
-    """Store an entry that `locate` has placed, as the current version of its checkpoint."""
-    [entry] = write(connection, [entry])
-    connection.execute(
-        "UPDATE results SET superseded = NOT superseded "
-        "WHERE place = ? AND position = ? AND superseded = (fingerprint = ?)",
-        [entry.measurement.location.key, entry.position, entry.measurement.fingerprint],
-    )
-    return entry
-
-
-def find(
-    connection: Connection, place: str, fingerprint: str, recipes: Sequence[str]
-) -> Result | None:
-    """The result under the first of these recipes that has one, unless it was pruned."""
-    rows = connection.execute(
-        "SELECT recipe, id FROM results WHERE place = ? AND fingerprint = ? AND NOT pruned",
-        [place, fingerprint],
-    ).fetchall()
-    ids = dict(rows)
-    return next(iter(load(connection, [ids[r] for r in recipes if r in ids][:1])), None)
-
-
-def was_screened(
-    connection: Connection, place: str, fingerprint: str, recipes: Sequence[str]
-) -> bool:
-    """Whether these files have a verdict, pruned or not."""
-    query = "SELECT recipe FROM results WHERE place = ? AND fingerprint = ?"
-    rows = connection.execute(query, [place, fingerprint]).fetchall()
-    return any(recipe in recipes for (recipe,) in rows)
-
-
-def find_same_content(connection: Connection, fingerprint: str, recipe: str) -> Result | None:
-    """A result for the same files at any place; a readable one if there is one."""
-    query = """
-        SELECT id FROM results WHERE fingerprint = ? AND recipe = ? AND NOT pruned
-        ORDER BY unreadable IS NOT NULL, screened_at DESC LIMIT 1
-    """
-    return next(iter(load(connection, select_ids(connection, query, fingerprint, recipe))), None)
+    first_bad: str | None
+    owner: str
 
 
 def load(connection: Connection, ids: Sequence[int]) -> list[Result]:
@@ -103,30 +40,82 @@ def load(connection: Connection, ids: Sequence[int]) -> list[Result]:
     return [entry.result for entry in read(connection, ids)]
 
 
+def current(connection: Connection, owner: str, places: Collection[str]) -> dict[str, Entry]:
+    """By place, the last that this owner was asked to screen there."""
+    query = """
+        SELECT arg_max(id, (screened_at, id)) FROM judgements
+        WHERE owner = ? AND place IN (SELECT unnest(?)) AND NOT (superseded OR context OR pruned)
+        GROUP BY place
+    """
+    entries = read(connection, select_ids(connection, query, owner, list(places)))
+    return {entry.measurement.location.key: entry for entry in entries}
+
+
+def graver(connection: Connection, ids: Collection[int]) -> dict[int, Result]:
+    """For each of these that another owner finds worse than its own does, that owner's result."""
+    query = f"""
+        WITH weighed AS (
+            SELECT id, place, fingerprint, authority,
+                   list_position(['ok', 'warning', 'critical'], verdict) AS weight
+            FROM given_judgements)
+        SELECT own.id, arg_max(other.id, (other.weight, other.authority))
+        FROM weighed AS own JOIN weighed AS other USING (place, fingerprint)
+        WHERE {among("own.id", ids)} AND other.weight > own.weight GROUP BY own.id
+    """
+    found = dict(connection.execute(query).fetchall())
+    return dict(zip(found, load(connection, list(found.values())), strict=True))
+
+
 def history(
-    connection: Connection, run: str | None = None, limit: int | None = None
+    connection: Connection, run_keys: Sequence[str] | None = None, limit: int | None = None
 ) -> list[Result]:
-    """In run and step order. ``run`` is a name or a key.
+    """In run and step order: one result for each save and recipe, by the greatest authority.
 
     ``limit`` keeps a run's last steps or, with no run, the results screened most recently.
     """
-    latest_first = "screened_at DESC" if run is None else "position DESC, screened_at DESC"
+    latest_first = "screened_at DESC" if run_keys is None else "position DESC, screened_at DESC"
     query = f"""
         SELECT id FROM (
-            SELECT id, run_key, position, screened_at FROM results
-            WHERE $1 IS NULL OR run_key IN (SELECT run_key FROM results WHERE $1 IN (run, run_key))
+            SELECT id, run_key, position, screened_at FROM given_judgements
+            WHERE $1::VARCHAR[] IS NULL OR list_contains($1, run_key)
+            QUALIFY row_number() OVER (
+                PARTITION BY place, fingerprint, recipe ORDER BY authority DESC) = 1
             ORDER BY {latest_first}, id DESC LIMIT $2
         ) ORDER BY run_key, position, screened_at, id
     """
-    return load(connection, select_ids(connection, query, run, limit))
+    return load(connection, select_ids(connection, query, run_keys, limit))
 
 
-def runs(connection: Connection) -> list[Run]:
-    """Every run, by name."""
-    found = [Run(*row) for row in connection.execute("FROM runs ORDER BY run, run_key").fetchall()]
+def run_keys(connection: Connection, name: str) -> list[str]:
+    """Of the run at this path or, failing that, of those with this name."""
+    known = connection.execute("SELECT DISTINCT run_key, run FROM results").fetchall()
+    # A run is stored under its path as it was reached, through any links.
+    paths = (abspath(name), realpath(name))  # noqa: PTH100
+    found = {key for key, _ in known if key in paths}
+    found = found or {key for key, run in known if name.rstrip("/") in (run, key)}
+    if not found:
+        hint = did_you_mean(name, (run for _, run in known)) or " `screener history` lists them."
+        raise UsageError(f"No run is called {name}.{hint}")
+    return sorted(found)
+
+
+def runs(connection: Connection, names: Sequence[str] = ()) -> list[Run]:
+    """Those with these names or paths, or all; by name."""
+    keys = {key for name in names for key in run_keys(connection, name)}
+    return [run for run in _runs(connection, "runs") if run.run_key in keys or not names]
+
+
+def runs_of(connection: Connection, owner: str) -> list[Run]:
+    """As that owner sees them."""
+    return _runs(connection, "(FROM owned_runs WHERE owner = ?)", owner)
+
+
+def _runs(connection: Connection, source: str, *values: str) -> list[Run]:
+    columns = ", ".join(field.name for field in fields(Run))
+    found = connection.execute(f"SELECT {columns} FROM {source} ORDER BY run, run_key", values)
     return [
         replace(run, verdict=Verdict(run.verdict), screened_at=from_stored(run.screened_at))
-        for run in found
+        for run in starmap(Run, found.fetchall())
     ]
 
 
@@ -134,6 +123,6 @@ def domains(connection: Connection) -> list[str]:
     """Those for which any loss or gap is stored."""
     query = """
         SELECT DISTINCT regexp_extract(metric, '^(?:bits_per_byte|gap)_(.+?)(?:_centered)?$', 1)
-        FROM (SELECT DISTINCT metric FROM readings) ORDER BY 1
+        FROM (SELECT DISTINCT metric FROM stage_readings) ORDER BY 1
     """
     return [domain for (domain,) in connection.execute(query).fetchall() if domain]

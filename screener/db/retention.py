@@ -2,44 +2,44 @@
 
 from datetime import datetime
 
-from screener.db.database import Connection
+from screener.db import facts, rows
+from screener.db.database import Database
 from screener.db.times import to_stored
 
-_KEPT_POSITIONS = 9  # As many as a rule's `recent` looks back over.
+_AT_ONCE = 500  # So that the store is never held for long.
 
-# A run's last positions, the bases, and whichever rows hold a metric's latest, lowest or highest.
+# Bases are spared, and whatever the next checkpoint of a run will be measured against.
 _OLD_AND_SPARE = f"""
-WITH latest AS (
-    SELECT id FROM results WHERE NOT superseded AND abandoned_at IS NULL
-    QUALIFY dense_rank() OVER (PARTITION BY run_key ORDER BY position DESC) <= {_KEPT_POSITIONS}
-), extremes AS (
-    SELECT unnest([
-        arg_max(id, position), arg_min(id, (value, -id)), arg_max(id, (value, id))
-    ]) AS id
-    FROM readings JOIN results ON result_id = id
-    WHERE trusted AND NOT superseded AND abandoned_at IS NULL
-    GROUP BY run_key, metric, version, precision, reference, tokenizer, sampled
-), old AS (
-    SELECT id FROM results WHERE screened_at < ? AND id NOT IN (FROM latest)
-        AND id NOT IN (SELECT base_id FROM results WHERE base_id IS NOT NULL)
+WITH folds AS (
+    SELECT owner, run_key, arg_max(memory, (position, id))
+           FILTER (abandoned_at IS NULL AND NOT superseded) AS memory
+    FROM judgements GROUP BY ALL HAVING count(stale_since) = 0
 )
-SELECT id, id NOT IN (FROM extremes) AS spare FROM old
+SELECT id FROM judgements JOIN folds USING (owner, run_key)
+WHERE screened_at < ? AND NOT pruned
+    AND NOT list_contains(flatten(folds.memory::BIGINT[][]), id)
+    AND id NOT IN (SELECT base_id FROM judgements WHERE base_id IS NOT NULL)
+LIMIT {_AT_ONCE}
+"""
+_UNUSED = f"""
+SELECT id FROM stages WHERE id NOT IN (SELECT unnest(stage_ids) FROM judgements) LIMIT {_AT_ONCE}
 """
 
 
-def prune(connection: Connection, before: datetime) -> int:
-    """Drop the readings of results screened earlier, and return how many were newly pruned.
+def prune(database: Database, before: datetime) -> int:
+    """Drop the readings of results screened earlier, and return how many results that was.
 
     Each keeps its row, its findings and its hash of the whole weights, so it is not screened or
     alerted on again and a copy of it is still noticed.
     """
-    connection.execute(f"CREATE OR REPLACE TEMP TABLE old AS {_OLD_AND_SPARE}", [to_stored(before)])
-    for table in ("readings", "tensor_digests", "sketches"):
-        connection.execute(
-            f"DELETE FROM {table} WHERE result_id IN (SELECT id FROM temp.old WHERE spare)"
-        )
-    [(count,)] = connection.execute(
-        "UPDATE results SET pruned = true WHERE NOT pruned AND id IN (SELECT id FROM temp.old)"
-    ).fetchall()
-    connection.execute("DROP TABLE temp.old")
-    return int(count)
+    count = 0
+    while True:
+        with database.transaction() as connection:
+            if old := rows.select_ids(connection, _OLD_AND_SPARE, to_stored(before)):
+                thinned = "pruned = true, stage_ids = [], marks = []"
+                connection.execute(f"UPDATE judgements SET {thinned} WHERE {rows.among('id', old)}")
+                rows.delete(connection, "derived_readings", "result_id", old)
+            facts.delete(connection, unused := rows.select_ids(connection, _UNUSED))
+        if not (old or unused):
+            return count
+        count += len(old)

@@ -2,13 +2,13 @@
 
 from collections import deque
 from collections.abc import Collection, Sequence
-from copy import copy
 from statistics import median
 from typing import NamedTuple
 
 from screener.core.depth import Depth
 from screener.core.verdicts import Verdict
-from screener.judge.entry import Entry
+from screener.judge.entry import Entry, Memory
+from screener.measure.measurement import Measurement
 from screener.measure.readings import Basis, Reading
 
 WINDOW = 9
@@ -22,6 +22,8 @@ _Series = tuple[str, Basis]
 class Baseline(NamedTuple):
     reading: Reading
     checkpoint: str
+    measurement: Measurement | None = None
+    """Whose value it is, unless it is a median."""
 
 
 class _Position(NamedTuple):
@@ -47,35 +49,53 @@ class Baselines:
         """The latest that was neither critical nor unreadable."""
         self.anchors: dict[str, Entry] = {}
         """Sketch key → the checkpoint that movement is measured from."""
-        self.last_good: str | None = None
         self.streaks: dict[str, int] = {}
         self.afresh = False
         """Whether the user has accepted a lasting change, which also retires the base."""
+        self._good: dict[Depth, Entry] = {}
+        self._holders: dict[object, Sequence[Entry]] = {}
+        """Each thing that is kept above → the rows of the position that it came from."""
 
     def start_afresh(self) -> "Baselines":
         fresh = Baselines(self._metrics)
-        fresh.last_good, fresh.afresh = self.last_good, True
+        fresh._good, fresh.afresh = self._good, True
+        fresh._holders = {depth: self._holders[depth] for depth in self._good}
         return fresh
 
-    def fork(self) -> "Baselines":
-        """A copy that can go on with other checkpoints."""
-        forked = copy(self)
-        vars(forked).update({k: copy(v) for k, v in vars(self).items() if k != "previous"})
-        return forked
-
     def add(self, entries: Sequence[Entry]) -> None:
-        """Take in the judged rows of the next position: one step, at any depths and places."""
+        """Take in the judged rows of the next position: one step, in any number of places."""
         entries = sorted(entries, key=_weight)
         verdicts = {entry.result.verdict for entry in entries}
         position = _Position(entries, Verdict.CRITICAL not in verdicts, {}, {})
         self.streaks = {rule: n for entry in entries for rule, n in entry.streaks.items()}
         for entry in entries:
             self._take_values(entry, position)
+            if verdicts == {Verdict.OK} and not entry.overwritten:
+                self._good[entry.measurement.depth] = entry
+                self._holders[entry.measurement.depth] = entries
         self._window.append(position)
         for series, baseline in position.trusted.items():
-            self._trust(series, baseline)
-        if verdicts == {Verdict.OK}:
-            self.last_good = entries[-1].result.checkpoint
+            self._trust(series, baseline, entries)
+
+    def memory(self) -> Memory:
+        """Adding only these rows, in order, to fresh baselines gives these baselines again."""
+        near = [position.entries for position in self._window]
+        near += (self._holders[key] for key in self.anchors)
+        ids = [
+            {entry.result.id or 0 for entries in positions for entry in entries}
+            for positions in (near, self._holders.values())
+        ]
+        return Memory(sorted(ids[0]), sorted(ids[1] - ids[0]))
+
+    def last_good(self, measurement: Measurement) -> str | None:
+        """The latest earlier checkpoint that was ok, and that training can be resumed from.
+
+        One that was read less deeply than this one may have the same fault, unseen.
+        """
+        needed = Depth.SAMPLE if measurement.unreadable else measurement.depth
+        found = (entry for depth, entry in self._good.items() if depth.reaches(needed))
+        good = max(found, key=lambda entry: (entry.position, _weight(entry)), default=None)
+        return good.measurement.location.label if good else None
 
     def recent(self, series: _Series) -> Baseline | None:
         """The window's median. A level that was flagged for the whole window becomes the norm."""
@@ -101,23 +121,23 @@ class Baselines:
         for metric, reading in entry.values.items():
             if metric in self._metrics:
                 fit = position.sound and metric not in distrusted
-                baseline = Baseline(reading, entry.result.checkpoint)
+                baseline = Baseline(reading, entry.result.checkpoint, entry.measurement)
                 (position.trusted if fit else position.flagged)[metric, reading.basis] = baseline
         if position.sound and not entry.measurement.unreadable:
-            self.previous = entry
+            self.previous, self._holders["previous"] = entry, position.entries
             doubted = distrusted.intersection(entry.derived)
             for key in entry.measurement.signature.sketches:
                 if not any(metric.startswith(key.partition(":")[0]) for metric in doubted):
-                    self.anchors[key] = entry
+                    self.anchors[key], self._holders[key] = entry, position.entries
 
-    def _trust(self, series: _Series, baseline: Baseline) -> None:
+    def _trust(self, series: _Series, baseline: Baseline, entries: Sequence[Entry]) -> None:
         value = baseline.reading.value
-        self.latest[series] = baseline
+        self.latest[series], self._holders["latest", series] = baseline, entries
         self.bases[series[0]] = series[1]
         if value <= self.lowest.get(series, baseline).reading.value:
-            self.lowest[series] = baseline
+            self.lowest[series], self._holders["lowest", series] = baseline, entries
         if value >= self.highest.get(series, baseline).reading.value:
-            self.highest[series] = baseline
+            self.highest[series], self._holders["highest", series] = baseline, entries
 
 
 def _weight(entry: Entry) -> tuple[int, int]:

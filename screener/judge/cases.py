@@ -1,7 +1,6 @@
 """Runs a policy against made-up runs, written in YAML."""
 
 from dataclasses import replace
-from datetime import UTC, datetime
 from pathlib import Path
 from typing import Annotated
 
@@ -13,10 +12,7 @@ from screener.core.location import Location
 from screener.core.text import did_you_mean
 from screener.core.userfiles.documents import read_yaml
 from screener.core.userfiles.schema import Names, Section, validate
-from screener.core.verdicts import Verdict
-from screener.judge.baselines import Baselines
-from screener.judge.entry import Entry
-from screener.judge.judge import Judge, followed_metrics
+from screener.judge.fold import Criteria, judge_run
 from screener.judge.judgement import Result
 from screener.judge.rules.names import measured_as, metric_mistake
 from screener.judge.rules.policy import Policy, override
@@ -70,21 +66,16 @@ def _check(case: Case, policy: Policy, where: str) -> None:
 
 
 def _judge(case: Case, policy: Policy) -> Result:
-    judge = Judge(policy, Baselines(followed_metrics(policy, [case.domain])))
-    base = None if case.base is None else _result("base", None, case.base, case.domain)
-    for number, values in enumerate(case.run, start=1):
-        step = int(values.get("step", 100 * number))
-        if 0 < policy.accept_step <= step and not judge.baselines.afresh:
-            judge.baselines = judge.baselines.start_afresh()
-        result = _result(f"checkpoint-{step}", step, values, case.domain)
-        ended = case.finished and number == len(case.run)
-        entry = judge.judge(Entry(result, str(number), domain=case.domain), base, finished=ended)
-        judge.baselines.add([entry])
-    return entry.result
+    steps = [int(values.get("step", 100 * n)) for n, values in enumerate(case.run, start=1)]
+    run = [
+        _measurement(f"checkpoint-{step}", step, values, case.domain)
+        for step, values in zip(steps, case.run, strict=True)
+    ]
+    base = None if case.base is None else _measurement("base", None, case.base, case.domain)
+    return judge_run(run, Criteria(policy, case.domain), base, ended=case.finished)[-1]
 
 
-def _result(name: str, step: int | None, values: _Values, domain: str | None) -> Result:
+def _measurement(name: str, step: int | None, values: _Values, domain: str | None) -> Measurement:
     metrics = {measured_as(k, domain): Reading(v) for k, v in values.items() if k != "step"}
     location = Location("dir", name, name, "case", "case", step=step)
-    measurement = Measurement(location, name, "", Depth.PROBE, Readings(metrics))
-    return Result(measurement, Verdict.OK, datetime.now(UTC))
+    return Measurement(location, name, "", Depth.PROBE, Readings(metrics))

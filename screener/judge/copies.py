@@ -5,6 +5,7 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import chain
 
 from screener.core.text import name_some
+from screener.judge.echoes import Echoes, Mark, part_marks, whole_marks
 from screener.judge.entry import Entry
 from screener.measure.readings import Reading
 
@@ -14,9 +15,13 @@ _FIRST_MOVING_STEP = 2
 _TELLING_SHARE = 0.1
 _LAYER = re.compile(r".*?\.\d+\.")
 
-Echoes = Mapping[str, Sequence[Entry]]
-"""A hash that a run holds at several steps → the first and last checkpoints that hold it."""
 _Digests = Mapping[str, int]
+
+
+def implicated(now: Entry, echoes: Echoes) -> list[Entry]:
+    """The earlier checkpoints that may turn out to be copies of this one, now that it is known."""
+    pairs = (pair for pair in echoes.values() if pair[1].result.id == now.result.id)
+    return [first for first, _ in pairs if _may_be_copied_from(first, now)]
 
 
 def copies(now: Entry, neighbours: Sequence[Entry], echoes: Echoes) -> dict[str, Reading]:
@@ -26,7 +31,7 @@ def copies(now: Entry, neighbours: Sequence[Entry], echoes: Echoes) -> dict[str,
     """
     signature = now.measurement.signature
     found = {}
-    wholes = [digest for digest in (signature.files_digest, signature.tensors_digest) if digest]
+    wholes = whole_marks(signature)
     twin = next(iter(_sources(now, wholes, echoes)), None)
     if wholes:
         found["duplicate"] = Reading(1.0, evidence=twin.result.checkpoint) if twin else Reading(0.0)
@@ -37,9 +42,9 @@ def copies(now: Entry, neighbours: Sequence[Entry], echoes: Echoes) -> dict[str,
     return found
 
 
-def _sources(now: Entry, digests: Iterable[object], echoes: Echoes) -> list[Entry]:
-    """The checkpoints that it may have taken these contents from, in step order."""
-    holders = {e.result.id: e for digest in digests for e in echoes.get(str(digest), ())}
+def _sources(now: Entry, shared: Iterable[Mark], echoes: Echoes) -> list[Entry]:
+    """The checkpoints that it may have taken these marks from, in step order."""
+    holders = {e.result.id: e for mark in shared for e in echoes.get(mark, ())}
     suspects = (other for other in holders.values() if _may_be_copied_from(now, other))
     return sorted(suspects, key=lambda other: (other.position, other.result.id))
 
@@ -75,7 +80,8 @@ def _reverted(now: Entry, earlier: Sequence[Entry], echoes: Echoes) -> Iterator[
         return
     ours = now.digests
     frozen = _equal(ours, earlier[0].digests)
-    for other in _sources(now, (ours[name] for name in ours.keys() - frozen), echoes):
+    new = part_marks(now.measurement.signature) - part_marks(earlier[0].measurement.signature)
+    for other in _sources(now, new - {ours[name] for name in frozen}, echoes):
         shared = _equal(ours, other.digests) - frozen
         files = [
             file

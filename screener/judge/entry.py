@@ -1,39 +1,63 @@
-"""A result together with what the store must remember to judge it again."""
+"""A result, with its place in its run and what later verdicts need to know of it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import UTC, datetime
+from datetime import datetime
 from functools import cached_property
+from typing import NamedTuple
 
 from screener.core.verdicts import Severity, Verdict
 from screener.judge.judgement import Result
 from screener.measure.measurement import Measurement
 from screener.measure.readings import Reading
 
-STEPLESS = "1"
-"""Positions from here on belong to checkpoints with no step."""
+
+@dataclass(frozen=True)
+class BaseRef:
+    """Which base a checkpoint is held to, or why there is none."""
+
+    target: str | None = None
+    """As the user or the checkpoint named it."""
+    fingerprint: str | None = None
+    """What was found there: "" for nothing, and None if nobody looked."""
+    id: int | None = None
+    """Of its own result."""
+    no_base: str = ""
+
+
+class Memory(NamedTuple):
+    """The state of a fold: the few results, by id, that any later verdict can depend on."""
+
+    near: Sequence[int]
+    """Those whose hashes and sketches matter too."""
+    far: Sequence[int]
 
 
 @dataclass(frozen=True)
 class Entry:
     result: Result
     position: str
-    """Sorts a run. The rows of one step share it."""
-    base_id: int | None = None
-    no_base: str = ""
+    """Sorts a run. Copies of one step in several places share it."""
+    base: BaseRef = BaseRef()
     domain: str | None = None
     finished: bool | None = None
-    """Whether the run had ended, if screener was told."""
+    """True if it was judged as the last of a run that had ended."""
     derived: Mapping[str, Reading] = field(default_factory=dict)
     """Values worked out from the run's history, such as how far the weights moved."""
     streaks: Mapping[str, int] = field(default_factory=dict)
     """Rule → checkpoints in a row for which its condition has held, if it asks for several."""
     held_back: frozenset[str] = frozenset()
     """Metrics that are in doubt although no finding rests on them."""
+    memory: Memory | None = None
+    """Once it had been taken in. None until it has been judged as it now stands."""
     superseded: bool = False
+    """The same step has since been saved in its place."""
+    overwritten: bool = False
+    """Anything has since been saved in its place, so nobody can resume from it."""
     abandoned_at: datetime | None = None
     """When training, rolled back, saved a lower step instead of going on from this one."""
     pruned: bool = False
+    """Its verdict is final."""
 
     @property
     def measurement(self) -> Measurement:
@@ -66,20 +90,3 @@ class Entry:
             if finding.severity is not Severity.NOTICE
             for comparison in finding.comparisons
         )
-
-    def is_on_line(self, ended_at: datetime | None) -> bool:
-        """Whether it was part of the run just before that rollback or, with None, is so now."""
-        if ended_at is None:
-            return self.abandoned_at is None
-        saved_at = self.measurement.saved_at
-        existed = saved_at is None or saved_at < ended_at
-        return existed and (self.abandoned_at or ended_at) >= ended_at
-
-
-def position_of(measurement: Measurement, first_seen: datetime) -> str:
-    """By stage and step; those with no step come last, in the order they were saved."""
-    location = measurement.location
-    if location.step is not None:
-        return f"0:{location.stage:06}:{location.step:019}"
-    moment = (measurement.saved_at or first_seen).astimezone(UTC)
-    return f"{STEPLESS}:{moment:%Y%m%dT%H%M%S.%f}:{measurement.fingerprint}"

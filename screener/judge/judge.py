@@ -1,19 +1,20 @@
-"""Judges a run's checkpoints in order, each against those before it."""
+"""Judges one checkpoint against its baselines and its base."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 from screener.core.verdicts import Severity, Verdict
 from screener.judge import base as bases
 from screener.judge.baselines import Baselines
-from screener.judge.copies import Echoes, copies
+from screener.judge.copies import copies
+from screener.judge.echoes import Echoes
 from screener.judge.entry import Entry
 from screener.judge.evaluation import Evaluator
 from screener.judge.judgement import Finding, Result
 from screener.judge.movement import movements
 from screener.judge.rules import messages
 from screener.judge.rules.conditions import Outcome
-from screener.judge.rules.names import BASELINES, COPIES, Name, measured_as
+from screener.judge.rules.names import COPIES, Name
 from screener.judge.rules.policy import Policy
 from screener.judge.rules.rule import Rule
 from screener.judge.subject import Subject
@@ -21,44 +22,36 @@ from screener.judge.subject import Subject
 _MOST_SEVERE_FIRST = list(reversed(Severity))
 
 
-def followed_metrics(policy: Policy, domains: Iterable[str | None]) -> set[str]:
-    """The metrics of which this policy needs a history."""
-    historic = [n for n in policy.names if n.is_metric and n.scope in BASELINES]
-    return {measured_as(name.key, domain) for domain in domains for name in historic}
-
-
 class Judge:
-    """Call `judge` for each row of a position, then `baselines.add` with what it returned."""
-
-    def __init__(self, policy: Policy, baselines: Baselines, echoes: Echoes | None = None) -> None:
-        self.baselines = baselines
+    def __init__(self, policy: Policy, echoes: Echoes) -> None:
         self._policy = policy
-        self._echoes = echoes or {}
-        self.evaluator = Evaluator(policy.rules)
+        self._echoes = echoes
+        self._evaluator = Evaluator(policy.rules)
 
-    def judge(self, entry: Entry, base: Result | None, *, finished: bool) -> Entry:
+    def judge(
+        self, entry: Entry, baselines: Baselines, base: Result | None, *, finished: bool
+    ) -> Entry:
         measurement = entry.measurement
-        blank = Result(
-            measurement,
-            Verdict.OK,
-            entry.result.screened_at,
+        blank = replace(
+            entry.result,
+            verdict=Verdict.OK,
+            findings=(),
+            undecided={},
             base=base.checkpoint if base else None,
-            last_good=self.baselines.last_good,
-            id=entry.result.id,
         )
         if measurement.unreadable:
             findings = (unreadable_finding(measurement.unreadable),)
             result = replace(blank, verdict=Verdict.UNREADABLE, findings=findings)
-            return replace(entry, result=result, streaks=self.baselines.streaks)
-        fair = bases.assess(measurement, base, entry.no_base)
-        derived = movements(measurement, self.baselines.anchors, fair.measurement)
-        derived |= copies(entry, self.baselines.neighbours(), self._echoes)
+            return replace(entry, result=result, derived={}, streaks=baselines.streaks)
+        fair = bases.assess(measurement, base, entry.base.no_base)
+        derived = movements(measurement, baselines.anchors, fair.measurement)
+        derived |= copies(entry, baselines.neighbours(), self._echoes)
         entry = replace(entry, result=blank, derived=derived)
-        return self._decide(Subject(entry, self.baselines, fair, finished, self._policy.params))
+        return self._decide(Subject(entry, baselines, fair, finished, self._policy.params))
 
     def _decide(self, subject: Subject) -> Entry:
-        outcomes = self.evaluator.outcomes(subject)
-        streaks = self._streaks(outcomes)
+        outcomes = self._evaluator.outcomes(subject)
+        streaks = self._streaks(outcomes, subject.baselines.streaks)
         holding = [rule for rule in self._policy.rules if outcomes[rule.name] is True]
         ripe = {rule.name for rule in holding if streaks.get(rule.name, 1) >= rule.in_a_row}
         findings = [
@@ -76,10 +69,10 @@ class Judge:
         held_back = _held_back(holding, ripe, subject)
         return replace(subject.entry, result=result, streaks=streaks, held_back=held_back)
 
-    def _streaks(self, outcomes: dict[str, Outcome]) -> dict[str, int]:
+    def _streaks(self, outcomes: dict[str, Outcome], before: dict[str, int]) -> dict[str, int]:
         """An undecided checkpoint neither lengthens a streak nor ends it."""
         lengths = {
-            rule.name: self.baselines.streaks.get(rule.name, 0) + (outcomes[rule.name] is True)
+            rule.name: before.get(rule.name, 0) + (outcomes[rule.name] is True)
             for rule in self._policy.rules
             if rule.in_a_row > 1 and outcomes[rule.name] is not False
         }

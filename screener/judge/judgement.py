@@ -1,4 +1,4 @@
-"""What screening a checkpoint yields: first a measurement, then a result that judges it."""
+"""A judgement of one measurement: its verdict, and the findings behind it."""
 
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
@@ -48,9 +48,11 @@ class Result:
     """Rule → why it could say neither yes nor no."""
     base: str | None = None
     last_good: str | None = None
-    """The latest earlier checkpoint of the run that was judged ok."""
+    """The checkpoint to go back to."""
     id: int | None = None
     """Its row in the store."""
+    owner: str | None = None
+    """Whose verdict it is: a watch entry's, or that of a command with these options."""
 
     @property
     def checkpoint(self) -> str:
@@ -111,6 +113,7 @@ class Result:
             "undecided": dict(self.undecided),
             "base": self.base,
             "last_good": self.last_good,
+            "owner": self.owner,
             "layout": description.layout or None,
             "architecture": description.architecture,
             "parameters": description.parameters,

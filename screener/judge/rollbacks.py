@@ -5,13 +5,10 @@ the same trace. Only training follows it with a next step, and takes its time ov
 """
 
 from bisect import insort
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Sequence
 from datetime import datetime
 from itertools import groupby, pairwise
 from typing import NamedTuple
-
-from screener.judge.baselines import Baselines
-from screener.judge.entry import Entry
 
 # A checkpoint with Adam's state has 16 bytes a parameter, and a network disk copies 250 MB/s.
 _COPY_SECONDS_PER_PARAMETER = 16 / 250e6
@@ -52,40 +49,3 @@ def _trains_on(save: Save, following: Save, line: Sequence[Save]) -> bool:
     head = line[-1].step
     spacing = head - next((kept.step for kept in reversed(line) if kept.step < head), head)
     return save.step < following.step <= max(head, save.step + _SPACING_SLACK * spacing)
-
-
-class Lines:
-    """The baselines of a run as it stands, and of each line of steps that a rollback ended.
-
-    A line shares the run's baselines up to where the two part, and is dropped after its last step,
-    so the work stays linear however many rollbacks there were.
-    """
-
-    def __init__(self, baselines: Baselines, last_positions: Mapping[datetime, str]) -> None:
-        self._last_positions = dict(last_positions)
-        self._lines: dict[datetime | None, Baselines] = {None: baselines}
-
-    def of(self, ended_at: datetime | None) -> Baselines:
-        return self._lines.get(ended_at) or self._lines[None]
-
-    def fork(self) -> "Lines":
-        forked = Lines(self._lines[None], self._last_positions)
-        forked._lines = {key: baselines.fork() for key, baselines in self._lines.items()}
-        return forked
-
-    def start_afresh(self) -> None:
-        self._lines = {key: baselines.start_afresh() for key, baselines in self._lines.items()}
-
-    def add(self, entries: Sequence[Entry]) -> None:
-        """Take in the judged rows of the next position."""
-        for ended_at, last in list(self._last_positions.items()):
-            if last <= entries[0].position:
-                del self._last_positions[ended_at]
-                self._lines.pop(ended_at, None)
-            elif ended_at not in self._lines and any(
-                entry.is_on_line(ended_at) != entry.is_on_line(None) for entry in entries
-            ):
-                self._lines[ended_at] = self._lines[None].fork()
-        for key, baselines in self._lines.items():
-            if own := [entry for entry in entries if entry.is_on_line(key)]:
-                baselines.add(own)

@@ -17,7 +17,6 @@ from screener.measure.readings import Basis, Reading
 
 _DIFFERENCES = {
     "version": "metric version",
-    "precision": "precision",
     "reference": "reference text or token list",
     "tokenizer": "tokenizer",
     "sampled": "depth",
@@ -108,7 +107,7 @@ class Subject:
             return None
         theirs = base.readings.values.get(metric)
         comparable = theirs is not None and (own is None or own.basis == theirs.basis)
-        return Baseline(theirs, base.location.name) if theirs and comparable else None
+        return Baseline(theirs, base.location.name, base) if theirs and comparable else None
 
     def _fact(self, name: Name) -> Value:
         if name.scope == "now":

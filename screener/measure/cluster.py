@@ -2,15 +2,16 @@
 
 import threading
 import time
+from collections.abc import Sequence
 from concurrent.futures import CancelledError
 from contextlib import suppress
-from functools import cache
-from typing import TYPE_CHECKING, Self
+from functools import cache, partial
+from typing import TYPE_CHECKING, Any, Self
 
 from screener.core.errors import SourceUnavailableError, UsageError
 from screener.core.location import Location
 from screener.core.resources import Resources
-from screener.measure.measurement import Measurement
+from screener.measure.measurement import Measurement, Stage
 from screener.measure.measurer import Measurer
 from screener.measure.recipe import Recipe
 from screener.measure.worker import WorkerDiedError
@@ -57,7 +58,11 @@ class ClusterMeasurer:
         return self._slots
 
     def measure(
-        self, location: Location, recipe: Recipe, base: Location | None = None
+        self,
+        location: Location,
+        recipe: Recipe,
+        base: Location | None = None,
+        known: Sequence[Stage] = (),
     ) -> Measurement:
         """Also raises WorkerDiedError, and SourceUnavailableError when the scheduler is lost."""
         from distributed import KilledWorker
@@ -65,7 +70,8 @@ class ClusterMeasurer:
         client = self._connected()
         try:
             # Dask would merge equal calls, although the files may have changed between them.
-            future = client.submit(_measure, self._resources, location, recipe, base, pure=False)
+            request = (location, recipe, base, known)
+            future = client.submit(partial(_measure, self._resources, *request), pure=False)
             try:
                 measurement: Measurement = future.result()
             finally:
@@ -117,12 +123,10 @@ class ClusterMeasurer:
         )
 
 
-def _measure(
-    resources: Resources, location: Location, recipe: Recipe, base: Location | None
-) -> Measurement:
+def _measure(resources: Resources, *request: Any) -> Measurement:
     with _creating:
         measurer = _workers_measurer(resources)
-    return measurer.measure(location, recipe, base)
+    return measurer.measure(*request)
 
 
 @cache

@@ -26,6 +26,9 @@ class Signature:
     ``input_rows`` and ``added_input_rows``.
     """
 
+    def __or__(self, deeper: "Signature") -> "Signature":
+        return Signature(**{key: new or vars(self)[key] for key, new in vars(deeper).items()})
+
 
 @dataclass(frozen=True)
 class Description:
@@ -41,6 +44,33 @@ class Description:
     """Whether training had ended when it was saved; None if it does not say."""
     cosine_histogram: tuple[int, ...] = ()
     """Counts of cosines between sampled output rows, in equal bins from −1 to 1."""
+
+
+@dataclass(frozen=True)
+class Stage:
+    """What one pass over a checkpoint found. It holds wherever the same content turns up."""
+
+    fingerprint: str
+    recipe: str
+    """Digest of what this pass was asked, and of no other pass's."""
+    depth: Depth
+    """How deep a measurement has got once it has this stage."""
+    readings: Readings
+    signature: Signature = Signature()
+    description: Description = Description()
+    borrowed: str | None = None
+    """If it needed a base's weights, config or tokenizer: that base's fingerprint, or "" if
+    there was none."""
+    step: int | None = None
+    """Where the weights file itself says."""
+    saved_at: datetime | None = None
+    place: str = ""
+    """Where it was taken."""
+    bytes_read: int = 0
+
+    @property
+    def worth_retrying(self) -> bool:
+        return bool(self.readings.get("probe_failed"))
 
 
 @dataclass(frozen=True)
@@ -61,6 +91,14 @@ class Measurement:
     bytes_read: int = 0
     unreadable: str | None = None
     """Why nothing could be measured."""
+    borrowed: str | None = None
+    stages: tuple[Stage, ...] = field(default=(), compare=False, repr=False)
+    """What it was put together from. Empty once it has been read back from the store."""
+
+    @property
+    def version(self) -> str:
+        """Names the save. Unlike the fingerprint, it outlasts a chmod or a move to another disk."""
+        return self.fingerprint.partition(".")[0]
 
     @property
     def maybe_unfinished(self) -> bool:

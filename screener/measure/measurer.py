@@ -1,20 +1,17 @@
 """Measures one checkpoint, with no side effects: for check, rank, watch and remote workers."""
 
 import logging
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Protocol, Self
 
 from screener.checkpoints.checkpoint import Checkpoint
-from screener.checkpoints.config import architecture
 from screener.checkpoints.lazy_base import LazyBase
 from screener.checkpoints.opening import open_checkpoint
-from screener.checkpoints.provenance import declared_base, read_progress
 from screener.core.depth import Depth
 from screener.core.errors import (
     GoneError,
-    ProbeFailedError,
     ScreenerError,
     SourceUnavailableError,
     TransientError,
@@ -23,18 +20,17 @@ from screener.core.errors import (
 )
 from screener.core.location import Location
 from screener.core.resources import Resources
-from screener.measure.embeddings.metrics import measure_embeddings
-from screener.measure.faults import check_faults
+from screener.measure.assembly import assemble, unreadable, with_provenance
 from screener.measure.geometry.blas import single_threaded_blas
-from screener.measure.measurement import Description, Measurement, Signature
+from screener.measure.measurement import Measurement, Stage
 from screener.measure.probe.prober import Prober, why_not
 from screener.measure.readings import Readings
 from screener.measure.recipe import Recipe
-from screener.measure.tensors.scan import scan_weights
+from screener.measure.stages import STAGES, Job
 from screener.sources.downloads import discard, keep_local
-from screener.sources.files import File, Folder
+from screener.sources.files import File
 from screener.sources.folders import open_folder, verify_unchanged
-from screener.sources.identity import files_digest, files_of, fingerprint
+from screener.sources.identity import files_of, fingerprint
 
 log = logging.getLogger(__name__)
 
@@ -43,7 +39,11 @@ class Measures(Protocol):
     """A Measurer on this machine, or a cluster of them."""
 
     def measure(
-        self, location: Location, recipe: Recipe, base: Location | None = None
+        self,
+        location: Location,
+        recipe: Recipe,
+        base: Location | None = None,
+        known: Sequence[Stage] = (),
     ) -> Measurement: ...
 
 
@@ -71,19 +71,32 @@ class Measurer:
         discard(list(self._kept.values()), self._resources)
 
     def measure(
-        self, location: Location, recipe: Recipe, base: Location | None = None
+        self,
+        location: Location,
+        recipe: Recipe,
+        base: Location | None = None,
+        known: Sequence[Stage] = (),
     ) -> Measurement:
-        """A checkpoint that cannot be read gives a measurement that says why.
+        """Takes the stages that are not ``known``. One that cannot be read says why.
 
         Raises TransientError if it is worth another try, and GoneError if it was deleted.
         """
-        blank = Measurement(location, fingerprint="", recipe=recipe.digest, depth=recipe.depth)
         with single_threaded_blas, ExitStack() as stack:
-            folder = None
+            folder, lender, content = None, None, ""
             try:
                 folder = stack.enter_context(open_folder(location))
-                blank = replace(blank, fingerprint=fingerprint(folder, location.file))
-                return self._measure(blank, folder, recipe, LazyBase(base, folder, stack), stack)
+                content, lender = fingerprint(folder, location.file), LazyBase(base, folder, stack)
+                checkpoint = open_checkpoint(
+                    folder,
+                    location.file,
+                    base=lender.open,
+                    input_tensor=recipe.input_tensor,
+                    output_tensor=recipe.output_tensor,
+                )
+                blank = _blank_stage(location, content, checkpoint, lender)
+                stages = self._stages(blank, checkpoint, recipe, known, lender)
+                verify_unchanged(checkpoint.weights.files)
+                return with_provenance(assemble(location, recipe, stages), folder)
             except (TransientError, GoneError, UsageError):
                 raise
             except ScreenerError as error:
@@ -95,55 +108,33 @@ class Measurer:
             if folder is not None:
                 with suppress(UnreadableError):
                     verify_unchanged(files_of(folder, location.file))
-        return unreadable(blank, recipe, reason)
+        borrowed = lender.fingerprint if lender else None
+        return replace(unreadable(location, content, recipe, reason), borrowed=borrowed)
 
-    def _measure(
-        self, blank: Measurement, folder: Folder, recipe: Recipe, base: LazyBase, stack: ExitStack
-    ) -> Measurement:
-        location = blank.location
-        checkpoint = open_checkpoint(
-            folder,
-            location.file,
-            base=base.open,
-            input_tensor=recipe.input_tensor,
-            output_tensor=recipe.output_tensor,
-        )
-        # Before anything else is read, so that a Hub model's bytes cross the network once.
-        no_probe = self._fetch_for_probe(checkpoint, stack) if recipe.depth is Depth.PROBE else None
-        if recipe.depth is Depth.WEIGHTS or no_probe:
-            with suppress(UnreadableError, SourceUnavailableError):  # Then it is read by range.
-                self._fetch([], checkpoint, stack)
-
-        embeddings = measure_embeddings(
-            checkpoint,
-            recipe.token_domains,
-            sampled=recipe.depth is Depth.SAMPLE,
-            threads=self._resources.thread_count,
-        )
-        files = checkpoint.weights.files
-        readings, signature = embeddings.readings, _published_hashes(files)
-        if recipe.depth.reaches(Depth.WEIGHTS):
-            signature = scan_weights(checkpoint, readings, self._resources.thread_count)
-        check_faults(checkpoint, embeddings.input_sample, embeddings.output_sample, readings)
-        if recipe.depth is Depth.PROBE and not no_probe:
-            no_probe = self._probe(checkpoint, recipe, readings)
-
-        verify_unchanged(files)
-        for metric in recipe.metrics:
-            readings.skip([metric.name], _why_missing(metric.depth, recipe.depth, no_probe))
-        return replace(
-            blank,
-            location=location
-            if location.step is not None
-            else replace(location, step=checkpoint.step),
-            recipe=recipe.digest_with(base.given) if base.wanted else recipe.digest,
-            depth=Depth.WEIGHTS if no_probe else recipe.depth,
-            readings=readings,
-            description=_describe(checkpoint, embeddings.cosine_histogram),
-            signature=replace(signature, files_digest=files_digest(files)),
-            saved_at=max((file.modified_at for file in files if file.modified_at), default=None),
-            bytes_read=folder.bytes_read + (base.folder.bytes_read if base.folder else 0),
-        )
+    def _stages(
+        self,
+        blank: Stage,
+        checkpoint: Checkpoint,
+        recipe: Recipe,
+        known: Sequence[Stage],
+        lender: LazyBase,
+    ) -> list[Stage]:
+        content = (blank.fingerprint, blank.borrowed)
+        done = {s.recipe: s for s in known if (s.fingerprint, s.borrowed) == content}
+        due = {depth: digest for depth, digest in recipe.stages.items() if digest not in done}
+        with ExitStack() as downloads:
+            # Before anything else is read, so that a Hub model's bytes cross the network once.
+            no_probe = self._fetch_for_probe(checkpoint, downloads) if Depth.PROBE in due else None
+            if Depth.WEIGHTS in due and (no_probe or Depth.PROBE not in due):
+                with suppress(UnreadableError, SourceUnavailableError):  # Then it is read by range.
+                    self._fetch([], checkpoint, downloads)
+            job = Job(checkpoint, recipe, self._resources, self._prober, no_probe)
+            counted = 0
+            for depth, digest in due.items():
+                stage = STAGES[depth](job, replace(blank, recipe=digest, depth=depth))
+                read = sum(f.bytes_read for f in (checkpoint.folder, lender.folder) if f)
+                done[digest], counted = replace(stage, bytes_read=read - counted), read
+        return [done[digest] for digest in recipe.stages.values()]
 
     def _fetch_for_probe(self, checkpoint: Checkpoint, stack: ExitStack) -> str | None:
         """Returns why there can be no probe, if so."""
@@ -162,58 +153,23 @@ class Measurer:
         stack.enter_context(keep_local([*files, *base], self._resources, again=base))
         self._kept |= {file.stamp: file for file in base}
 
-    def _probe(self, checkpoint: Checkpoint, recipe: Recipe, readings: Readings) -> str | None:
-        """Returns why there was no probe, if so."""
-        try:
-            readings.merge(self._prober.run(checkpoint, recipe.reference))
-        except ProbeFailedError as error:
-            readings.record("probe_failed", 1, evidence=str(error))
-            return str(error)
-        except UnreadableError as error:
-            return str(error)
-        readings.record("probe_failed", 0)
-        return None
-
 
 def current_fingerprint(location: Location) -> str:
     with open_folder(location) as folder:
         return fingerprint(folder, location.file)
 
 
-def with_current_provenance(measurement: Measurement) -> Measurement:
-    """The model card and the trainer's state may differ where the fingerprint does not."""
-    with open_folder(measurement.location) as folder:
-        base, finished = declared_base(folder), read_progress(folder).finished
-    description = replace(measurement.description, declared_base=base, finished=finished)
-    return replace(measurement, description=description)
-
-
-def unreadable(blank: Measurement, recipe: Recipe, reason: str) -> Measurement:
-    readings = Readings()
-    readings.skip((metric.name for metric in recipe.metrics), "the checkpoint is unreadable")
-    return replace(blank, readings=readings, unreadable=reason)
-
-
-def _published_hashes(files: Iterable[File]) -> Signature:
-    """Each file stands for its tensors, which shows a shard of another step with no download."""
-    return Signature(
-        tensor_digests={f.name: {f.name: int(f.sha256[:16], 16)} for f in files if f.sha256}
-    )
-
-
-def _why_missing(needs: Depth, asked: Depth, no_probe: str | None) -> str:
-    if not asked.reaches(needs):
-        return f"needs depth {needs}"
-    return no_probe if no_probe and needs is Depth.PROBE else "does not apply to this checkpoint"
-
-
-def _describe(checkpoint: Checkpoint, cosine_histogram: tuple[int, ...]) -> Description:
-    return Description(
-        layout=checkpoint.weights.layout,
-        architecture=architecture(checkpoint.config),
-        parameters=checkpoint.parameters,
-        tokenizer_family=checkpoint.vocabulary.family if checkpoint.vocabulary else None,
-        declared_base=checkpoint.declared_base,
-        finished=checkpoint.finished,
-        cosine_histogram=cosine_histogram,
+def _blank_stage(
+    location: Location, content: str, checkpoint: Checkpoint, lender: LazyBase
+) -> Stage:
+    times = (file.modified_at for file in checkpoint.weights.files if file.modified_at)
+    return Stage(
+        content,
+        "",
+        Depth.SAMPLE,
+        Readings(),
+        borrowed=lender.fingerprint,
+        step=checkpoint.weights.step,
+        saved_at=max(times, default=None),
+        place=location.key,
     )

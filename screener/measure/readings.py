@@ -13,7 +13,6 @@ class Basis:
     """How a value was obtained. Two values may be compared only if their bases are equal."""
 
     version: int = 1
-    precision: str = "float32"
     reference: str = ""
     """Digest of the reference text or of the domain's token list."""
     tokenizer: str = ""

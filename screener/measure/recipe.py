@@ -3,13 +3,12 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from functools import cached_property
 from pathlib import Path
 
 from screener.core.depth import Depth
 from screener.core.errors import UsageError
-from screener.core.location import Location
 from screener.measure.embeddings.domains import BUILT_IN_DOMAINS, TokenDomain, load_token_domain
 from screener.measure.metrics import catalog
 from screener.measure.metrics.definition import Metric
@@ -45,10 +44,7 @@ class Recipe:
         reference = load_reference(reference_text) if wants_text else {}
         return cls(depth, BUILT_IN_DOMAINS | users, reference, input_tensor, output_tensor)
 
-    def with_probe(self) -> "Recipe":
-        return replace(self, depth=Depth.PROBE, reference=self.reference or load_reference({}))
-
-    @property
+    @cached_property
     def metrics(self) -> list[Metric]:
         """Every metric that a result must either give or list as unchecked."""
         return catalog.expand(self.token_domains, self.reference or catalog.TEXT_DOMAINS)
@@ -62,20 +58,26 @@ class Recipe:
             )
 
     @cached_property
-    def digest(self) -> str:
-        texts = self.reference if self.depth is Depth.PROBE else {}
-        return _digest(
-            self.depth,
-            {name: domain.digest for name, domain in self.token_domains.items()},
-            {name: text.digest for name, text in texts.items()},
-            {m.name: m.version for m in catalog.METRICS if self.depth.reaches(m.depth)},
-            self.input_tensor,
-            self.output_tensor,
-        )
+    def stages(self) -> dict[Depth, str]:
+        """The passes that it takes, each with a digest of all that bears on that pass alone."""
+        first = Depth.SAMPLE if self.depth is Depth.SAMPLE else Depth.EMBEDDINGS
+        inputs = {
+            first: {name: domain.digest for name, domain in self.token_domains.items()},
+            Depth.WEIGHTS: {},
+            Depth.PROBE: {name: text.digest for name, text in self.reference.items()},
+        }
+        versions: dict[Depth, dict[str, int]] = {depth: {} for depth in inputs}
+        for metric in catalog.METRICS:
+            versions.get(metric.depth, versions[first])[metric.name] = metric.version
+        return {
+            depth: _digest(depth, given, versions[depth], self.input_tensor, self.output_tensor)
+            for depth, given in inputs.items()
+            if self.depth.reaches(depth)
+        }
 
-    def digest_with(self, base: Location | None) -> str:
-        """The digest for a checkpoint that borrows a config, tokenizer or weights from its base."""
-        return _digest(self.digest, base and base.key)
+    @cached_property
+    def digest(self) -> str:
+        return _digest(self.stages)
 
 
 def _digest(*parts: object) -> str:

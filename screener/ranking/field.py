@@ -7,10 +7,9 @@ from multiprocessing.pool import ThreadPool
 from typing import TypeVar
 
 from screener.core.errors import NotFoundError
-from screener.core.location import Location
 from screener.core.progress import progress
 from screener.judge.judgement import Result
-from screener.screening.screener import CANNOT_READ, Screener
+from screener.screening.one_off import CANNOT_READ, Entrant, OneOff
 from screener.sources.discovery import Scan, is_wanted
 from screener.sources.targets import expand
 
@@ -32,29 +31,31 @@ class Selection:
 
 @dataclass
 class Field:
-    """The checkpoints in the running, by key, each with its fingerprint if a listing gave one."""
+    """The checkpoints in the running, by key."""
 
-    entrants: dict[str, tuple[Location, str | None]] = field(default_factory=dict)
+    entrants: dict[str, Entrant] = field(default_factory=dict)
     unreadable: list[Result] = field(default_factory=list)
     skipped: dict[str, str] = field(default_factory=dict)
 
 
-def find_field(selection: Selection, screener: Screener) -> Field:
+def find_field(selection: Selection, one_off: OneOff) -> Field:
     """A target that cannot be read is reported; an org that cannot be listed is an error."""
     found, empty = Field(), {}
     for target in selection.targets:
         try:
-            for location in screener.patiently(partial(expand, target)):
+            for location in one_off.patiently(partial(expand, target)):
                 names = [location.name, location.name.rpartition("/")[2]]
                 if is_wanted(names, selection.include, selection.exclude):
-                    found.entrants[location.key] = (location, None)
+                    found.entrants[location.key] = Entrant(location)
         except CANNOT_READ as error:
-            found.unreadable.append(screener.failure(target, error))
+            found.unreadable.append(one_off.failure(target, error))
     for org in selection.orgs:
-        if not (scans := _scan_org(org, selection, screener)):
+        if not (scans := _scan_org(org, selection, one_off)):
             empty[org] = "No repo matched. Check the org's name and the patterns."
         for scan in scans:
-            found.entrants |= {s.location.key: (s.location, s.fingerprint) for s in scan.sightings}
+            found.entrants |= {
+                s.location.key: Entrant(s.location, s.fingerprint) for s in scan.sightings
+            }
             found.skipped |= scan.skipped
     if not (found.entrants or found.unreadable or found.skipped):
         raise NotFoundError("Nothing matched. Check the org's name and the patterns.")
@@ -62,19 +63,17 @@ def find_field(selection: Selection, screener: Screener) -> Field:
     return found
 
 
-def screen_field(
-    entrants: Sequence[tuple[Location, str | None]], screener: Screener, at_once: int
-) -> dict[str, Result]:
-    """By key. Each result is stored as it comes, so that an interruption loses nothing finished."""
-    task = f"Screening at depth {screener.recipe.depth}"
-    results = _in_threads(lambda entrant: screener.screen(*entrant), entrants, at_once, task)
-    return {r.measurement.location.key: r for r in screener.in_step_order(results)}
+def screen_field(entrants: Sequence[Entrant], one_off: OneOff, at_once: int) -> dict[str, Result]:
+    """By key."""
+    task = f"Screening at depth {one_off.plan.recipe.depth}"
+    results = one_off.screen(entrants, partial(_in_threads, threads=at_once, task=task))
+    return {result.measurement.location.key: result for result in results}
 
 
-def _scan_org(org: str, selection: Selection, screener: Screener) -> list[Scan]:
+def _scan_org(org: str, selection: Selection, one_off: OneOff) -> list[Scan]:
     from screener.sources.hub import orgs  # Slow to import.
 
-    patiently = screener.patiently
+    patiently = one_off.patiently
 
     def scan_repo(head: orgs.RepoHead) -> Scan:
         try:

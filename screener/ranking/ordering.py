@@ -5,6 +5,7 @@ from collections import Counter, defaultdict
 from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
+from screener.core.order import position_of
 from screener.core.text import name_some
 from screener.core.verdicts import Verdict
 from screener.judge.judgement import Result
@@ -87,9 +88,9 @@ def _digits_gap(result: Result) -> float | None:
     return gap.value if gap and gap.basis.reference == _DIGITS else None
 
 
-def run_order(result: Result) -> tuple[bool, int, int]:
-    """A sort key. What has no step, such as the final model, comes last."""
-    return result.step is None, result.measurement.location.stage, result.step or 0
+def run_order(result: Result) -> str:
+    measurement = result.measurement
+    return position_of(measurement.location, measurement.saved_at or result.screened_at)
 
 
 def gap_warnings(board: Leaderboard) -> list[str]:

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from screener.db.overview import RunHistory
 from screener.judge.judgement import Result
 
 CAVEAT = "The dispersion gap is triage, not an evaluation: it can misorder models."
@@ -22,6 +23,14 @@ class Standing:
     change_from_base: float | None = None
     score: float | None = None
     """Its real score, with higher better."""
+    graver: Result | None = None
+    """What a watch entry, or a command with other options, made of it, if that was worse."""
+
+    @property
+    def flagged_by_others(self) -> str | None:
+        if self.graver is None:
+            return None
+        return f"{self.graver.verdict}, by {self.graver.owner}: {self.graver.findings[0].message}"
 
     def to_json(self) -> dict[str, Any]:
         return self.result.to_json() | {
@@ -30,6 +39,7 @@ class Standing:
             "unranked": self.unranked,
             "change_from_base": self.change_from_base,
             "score": self.score,
+            "flagged_by_others": self.flagged_by_others,
         }
 
 
@@ -56,3 +66,5 @@ class Leaderboard:
     agreement: tuple[Agreement, ...] = ()
     scored_by: str | None = None
     """What the real scores are, if there are any."""
+    runs: tuple[RunHistory, ...] = ()
+    """Some of the runs that have several of the checkpoints, those in trouble first."""

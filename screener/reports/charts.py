@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from datetime import datetime
 
 from screener.core.verdicts import Verdict
+from screener.judge.entry import Entry
 from screener.judge.judgement import Result
 from screener.measure.geometry.capacity import HIGH_EPSILON, LOW_EPSILON
 from screener.measure.metrics import catalog
@@ -21,6 +23,7 @@ class Point:
     label: str
     kind: str
     """A verdict, or ``published``."""
+    abandoned_at: datetime | None = None
 
 
 @dataclass(frozen=True)
@@ -43,34 +46,30 @@ class Chart:
     x_marks: Sequence[Mark] = ()
     y_marks: Sequence[Mark] = ()
 
-
-def last_good(run: Sequence[Result]) -> Result | None:
-    """The checkpoint to go back to, if anything was flagged: the last ok one before the latest."""
-    flagged = [place for place, result in enumerate(run) if result.verdict is not Verdict.OK]
-    if not flagged:
-        return None
-    # One that was read less deeply may have the same fault, unseen.
-    depth = run[flagged[-1]].depth
-    before = reversed(run[: flagged[-1]])
-    return next((r for r in before if r.verdict is Verdict.OK and r.depth.reaches(depth)), None)
+    @property
+    def lines(self) -> list[list[Point]]:
+        """The run as it stands, and apart from it each attempt that a rollback abandoned."""
+        attempts = dict.fromkeys(point.abandoned_at for point in self.points) if self.joined else {}
+        return [[p for p in self.points if p.abandoned_at == attempt] for attempt in attempts]
 
 
-def trends(run: Sequence[Result]) -> list[Chart]:
+def trends(entries: Sequence[Entry], last_good: str | None) -> list[Chart]:
     """One chart for each of the run's main metrics."""
+    run = [entry.result for entry in entries]
     steps, x_label = _steps(run)
-    good = last_good(run)
-    marks = [
-        Mark(x, "last good" if result is good else "", "good" if result is good else result.verdict)
-        for x, result in zip(steps, run, strict=True)
-        if result is good or result.verdict is not Verdict.OK
-    ]
+    marks = []
+    for x, entry in zip(steps, entries, strict=True):
+        if entry.measurement.location.label == last_good:
+            marks.append(Mark(x, "last good", "good"))
+        elif entry.result.verdict is not Verdict.OK and not entry.abandoned_at:
+            marks.append(Mark(x, "", entry.result.verdict))
     measured = dict.fromkeys(name for result in run for name in result.measurement.readings.values)
     losses = [name for name in measured if name.startswith("bits_per_byte_")]
     gaps = [name for name in measured if name.startswith("gap_") and "_centered" not in name]
     x_axis = linear_axis(steps, whole=True)
     charts = []
     for name in (*losses, *_TREND_METRICS, *gaps):
-        points = _comparable_points(name, run, steps)
+        points = _comparable_points(name, entries, steps)
         if len(points) > 1 and (metric := catalog.lookup(name)):
             y_axis = linear_axis((point.y for point in points), least_span=_LEAST_TREND_SPAN)
             charts.append(Chart(metric.name, x_label, x_axis, y_axis, points, True, marks))
@@ -105,15 +104,15 @@ def _steps(run: Sequence[Result]) -> tuple[list[float], str]:
     return [*known, *final], "step"
 
 
-def _comparable_points(name: str, run: Sequence[Result], steps: Sequence[float]) -> list[Point]:
+def _comparable_points(name: str, run: Sequence[Entry], steps: Sequence[float]) -> list[Point]:
     """Only values that were measured as the latest was: a change of text is not a trend."""
     found = [
-        (x, result, reading)
-        for x, result in zip(steps, run, strict=True)
-        if (reading := result.measurement.readings.values.get(name))
+        (x, entry, reading)
+        for x, entry in zip(steps, run, strict=True)
+        if (reading := entry.measurement.readings.values.get(name))
     ]
     return [
-        Point(x, reading.value, result.checkpoint, result.verdict)
-        for x, result, reading in found
+        Point(x, reading.value, entry.result.checkpoint, entry.result.verdict, entry.abandoned_at)
+        for x, entry, reading in found
         if reading.basis == found[-1][2].basis
     ]

@@ -44,8 +44,10 @@ def print_leaderboard(board: Leaderboard, output: Format) -> None:
         for standing in board.standings
         if standing.rank and standing.result.verdict is Verdict.WARNING
     }
+    others = {s.result.checkpoint: why for s in board.standings if (why := s.flagged_by_others)}
     for title, reasons in (
         ("Warnings", warned),
+        ("Flagged by others", others),
         ("Not ranked", unranked),
         ("Skipped", board.skipped),
     ):

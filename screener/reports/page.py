@@ -2,7 +2,7 @@
 
 import base64
 import hashlib
-from collections import Counter, defaultdict
+from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
@@ -17,10 +17,9 @@ from screener.core.errors import UsageError
 from screener.core.text import printable
 from screener.core.verdicts import Verdict
 from screener.db.database import Database
-from screener.db.overview import MAX_CHARTED_RUNS, overview
-from screener.judge.judgement import Result
+from screener.db.overview import MAX_CHARTED_RUNS, RunHistory, overview
 from screener.measure.metrics import catalog
-from screener.ranking.ordering import gap_warnings, order, run_order
+from screener.ranking.ordering import gap_warnings, order
 from screener.ranking.standings import CAVEAT, Leaderboard
 from screener.reports import charts
 from screener.reports.leaderboard import expected_sign
@@ -31,13 +30,10 @@ _WORST_FIRST = (Verdict.CRITICAL, Verdict.UNREADABLE, Verdict.WARNING, Verdict.O
 
 
 def render_leaderboard(board: Leaderboard) -> str:
-    runs = defaultdict(list)
-    for standing in board.standings:
-        runs[standing.result.measurement.location.run_key].append(standing.result)
-    long = [sorted(run, key=run_order) for run in runs.values() if len(run) > 1]
-    long.sort(key=lambda run: run[-1].verdict is Verdict.OK)
-    omitted = f"Only {MAX_CHARTED_RUNS} runs are charted." if len(long) > MAX_CHARTED_RUNS else ""
-    return _render("Leaderboard", board, long[:MAX_CHARTED_RUNS], omitted)
+    verdicts = [standing.result.verdict for standing in board.standings]
+    is_cut = len(board.runs) == MAX_CHARTED_RUNS
+    omitted = f"At most {MAX_CHARTED_RUNS} runs are charted." if is_cut else ""
+    return _render("Leaderboard", board, verdicts, board.runs, omitted)
 
 
 def render_store(database: Database, runs: Sequence[str] = (), domain: str = "math") -> str:
@@ -47,7 +43,8 @@ def render_store(database: Database, runs: Sequence[str] = (), domain: str = "ma
     metric = catalog.lookup(f"gap_{catalog.check_domain_name(domain)}")
     assert metric is not None
     board = Leaderboard(metric.name, tuple(order(stored.latest, metric)))
-    return _render("Each run's latest checkpoint", board, stored.runs, stored.omitted)
+    verdicts = [run.verdict for run in stored.runs]
+    return _render("Each run's latest checkpoint", board, verdicts, stored.charted, stored.omitted)
 
 
 def check_writable(path: Path) -> None:
@@ -72,7 +69,13 @@ def _explain_write_errors(path: Path) -> Iterator[None]:
         raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
 
 
-def _render(heading: str, board: Leaderboard, runs: list[list[Result]], omitted: str) -> str:
+def _render(
+    heading: str,
+    board: Leaderboard,
+    counted: Sequence[Verdict],
+    runs: Sequence[RunHistory],
+    omitted: str,
+) -> str:
     environment = Environment(
         loader=PackageLoader("screener.reports"),
         autoescape=True,
@@ -84,7 +87,7 @@ def _render(heading: str, board: Leaderboard, runs: list[list[Result]], omitted:
     assets = files("screener.reports") / "templates"
     script = (assets / "sort.js").read_text(encoding="utf-8")
     results = [standing.result for standing in board.standings]
-    verdicts = Counter(result.verdict for result in results)
+    verdicts = Counter(counted)
     flagged = [result for result in results if result.verdict is not Verdict.OK]
     return environment.get_template("page.html").render(
         heading=heading,
@@ -94,7 +97,10 @@ def _render(heading: str, board: Leaderboard, runs: list[list[Result]], omitted:
         verdicts=[(verdict, verdicts[verdict]) for verdict in Verdict if verdicts[verdict]],
         flagged=sorted(flagged, key=lambda result: _WORST_FIRST.index(result.verdict)),
         worst_first=_WORST_FIRST,
-        runs=[(run, charts.last_good(run), charts.trends(run)) for run in runs],
+        runs=[
+            (run, entries, charts.trends(entries, run.first_bad and run.last_good))
+            for run, entries in runs
+        ],
         histograms=[r for r in results if any(r.measurement.description.cosine_histogram)],
         max_histograms=_MAX_HISTOGRAMS,
         widths=charts.epsilon_against_width(results),

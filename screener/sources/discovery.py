@@ -8,6 +8,7 @@ from fnmatch import fnmatchcase
 
 from screener.core.errors import ScreenerError, SourceUnavailableError
 from screener.core.location import Location
+from screener.core.order import position_of
 from screener.sources.files import Folder
 
 # Trainer sorts its keys, so the step comes before the log, which runs to megabytes.
@@ -36,13 +37,9 @@ class Scan:
 
 
 def in_run_order(sightings: Iterable[Sighting]) -> list[Sighting]:
-    """Within a run, what has no step, such as the final model, comes last."""
-
-    def order(sighting: Sighting) -> tuple[str, bool, int, int, datetime]:
-        at = sighting.location
-        return at.run_key, at.step is None, at.stage, at.step or 0, sighting.modified_at
-
-    return sorted(sightings, key=order)
+    return sorted(
+        sightings, key=lambda s: (s.location.run_key, position_of(s.location, s.modified_at))
+    )
 
 
 def matches(names: Iterable[str], patterns: Sequence[str]) -> bool:

@@ -2,7 +2,6 @@
 
 import logging
 from contextlib import ExitStack
-from dataclasses import replace
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -15,13 +14,12 @@ from transformers import (
     TrainingArguments,
 )
 
-from screener.api import Options
 from screener.core.errors import ScreenerError
+from screener.core.settings import Settings
 from screener.core.verdicts import Severity, Verdict
 from screener.judge.judgement import Result
 from screener.measure.metrics import integrity
-from screener.screening.screener import Screener
-from screener.screening.session import open_screener
+from screener.screening.one_off import OneOff, open_one_off
 
 log = logging.getLogger(__name__)
 
@@ -38,15 +36,15 @@ class ScreenerCallback(TrainerCallback):
     """
 
     def __init__(
-        self, trainer: Trainer, *, stop_on_critical: bool = False, **options: Unpack[Options]
+        self, trainer: Trainer, *, stop_on_critical: bool = False, **settings: Unpack[Settings]
     ) -> None:
         self.results: list[Result] = []
         """One for each save so far, on the process that saves."""
         self._trainer = trainer
         self._stop_on_critical = stop_on_critical
-        self._options = options
+        self._settings = settings
         self._loaded_from = _loaded_from(trainer.model)
-        self._screener: Screener | None = None
+        self._screener: OneOff | None = None
         self._cleanup = ExitStack()
 
     def on_train_begin(
@@ -55,8 +53,8 @@ class ScreenerCallback(TrainerCallback):
         """A mistake in the options is raised here, before any training is spent."""
         self._cleanup.close()
         if state.is_world_process_zero:
-            screener = self._cleanup.enter_context(open_screener(**self._options))
-            self._screener = replace(screener, default_base=self._loaded_from)
+            one_off = open_one_off(self._settings, default_base=self._loaded_from)
+            self._screener = self._cleanup.enter_context(one_off)
 
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
@@ -75,7 +73,7 @@ class ScreenerCallback(TrainerCallback):
     ) -> None:
         self._cleanup.close()
 
-    def _screen(self, screener: Screener, folder: Path) -> Result | None:
+    def _screen(self, screener: OneOff, folder: Path) -> Result | None:
         try:
             result = screener.screen_targets([str(folder)])[-1]
         except Exception as error:  # Not even a bug of ours may cost the user a run.

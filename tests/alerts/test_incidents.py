@@ -10,12 +10,13 @@ from screener.alerts import announcements
 from screener.alerts.incidents import set_condition, update_run
 from screener.alerts.routing import Route
 from screener.alerts.wording import compose
-from screener.core.clock import utc_now
 from screener.core.depth import Depth
 from screener.core.verdicts import Severity
 from screener.db import incidents, silences
+from screener.db.owned_run import OwnedRun
+from screener.judge.fold import Criteria
 from screener.judge.rules.policy import load_policy
-from screener.screening import judging
+from tests.support import ledgers
 from tests.support.measurements import measured
 from tests.support.verdicts import COLLAPSED, LOSS_ROSE, NONFINITE
 
@@ -33,7 +34,7 @@ def let_time_pass(verdicts):
 
 def silence(verdicts, pattern):
     with verdicts.database.transaction() as connection:
-        silences.add(connection, pattern, utc_now() + timedelta(hours=1))
+        silences.add(connection, pattern, datetime.now(UTC) + timedelta(hours=1))
 
 
 def test_many_rules_and_checkpoints_make_one_alert_with_the_evidence(verdicts):
@@ -124,14 +125,13 @@ def test_a_rule_that_stays_undecided_does_not_hide_the_return_of_another(verdict
 
 
 def test_newest_first_under_the_default_policy_gives_one_alert(verdicts):
-    criteria = judging.Criteria(load_policy())
+    criteria = Criteria(load_policy())
     healthy, collapsed = (0.3, 1.0), (0.02, 2.5)
     for step, (dispersion, loss) in [(4, collapsed), (1, healthy), (3, collapsed), (2, healthy)]:
         measurement = measured(step, hidden_dispersion=dispersion, bits_per_byte_prose=loss)
         with verdicts.database.transaction() as connection:
-            judging.record(connection, measurement, criteria)
-            judging.rejudge(connection, "/sft", criteria)
-            update_run(connection, "/sft", verdicts.route)
+            ledgers.record(connection, measurement, criteria)
+            update_run(connection, OwnedRun(ledgers.OWNER, "/sft"), verdicts.route)
     (event,) = verdicts.events
     assert "hidden_dispersion 0.02, peak 0.3 at sft/checkpoint-1" in text_of(event)
     assert verdicts.incidents[0].report.last_good == "sft/checkpoint-2"
@@ -164,7 +164,7 @@ def test_resuming_from_before_the_collapse_recovers_once_and_can_fail_anew(verdi
 
 def test_an_old_final_model_does_not_vouch_for_later_training(verdicts):
     verdicts.screen(None, name="final")
-    verdicts.screen(900, COLLAPSED, saved_at=utc_now() + timedelta(hours=1))
+    verdicts.screen(900, COLLAPSED, saved_at=datetime.now(UTC) + timedelta(hours=1))
     assert verdicts.incidents[0].is_open
 
 
@@ -192,7 +192,7 @@ def test_a_value_that_hovers_at_its_threshold_is_one_incident(verdicts):
     assert "Checkpoint: sft/checkpoint-2\n" in text_of(verdicts.events[2])
     verdicts.screen(17)
     [incident] = verdicts.incidents
-    assert incident.due_at <= utc_now() + announcements.SETTLING_TIME
+    assert incident.due_at <= datetime.now(UTC) + announcements.SETTLING_TIME
     let_time_pass(verdicts)
     verdicts.screen(18, LOSS_ROSE)
     assert verdicts.told[3:] == ["resolved", "opened"]
@@ -218,7 +218,7 @@ def test_flapping_is_one_incident_in_any_arrival_order(verdicts, order):
 
 @pytest.mark.parametrize("resumed", [(250, 350, 450), (150, 300, 450)])
 def test_a_restart_that_saves_at_other_steps_recovers_and_can_fail_anew(verdicts, resumed):
-    criteria = judging.Criteria(load_policy(["integrity"]))
+    criteria = Criteria(load_policy(["integrity"]))
     saves = [
         (100, 0),
         (200, 0),
@@ -231,8 +231,8 @@ def test_a_restart_that_saves_at_other_steps_recovers_and_can_fail_anew(verdicts
         saved_at = datetime(2026, 6, 1, hour, tzinfo=UTC)
         measurement = measured(step, version=str(hour), saved_at=saved_at, nonfinite_values=nans)
         with verdicts.database.transaction() as connection:
-            judging.record(connection, measurement, criteria)
-            update_run(connection, "/sft", verdicts.route)
+            ledgers.record(connection, measurement, criteria)
+            update_run(connection, OwnedRun(ledgers.OWNER, "/sft"), verdicts.route)
     assert verdicts.told == ["opened", "resolved", "opened"]
     report = verdicts.events[2].incidents[0].report
     assert (report.step, report.last_good) == (450, f"sft/checkpoint-{resumed[1]}")
@@ -261,7 +261,7 @@ def test_any_arrival_order_gives_one_alert_for_each_stretch(verdicts, bad, order
         own_rule = replace(COLLAPSED, rule=f"trouble_{bad[:step].count(False)}")
         verdicts.screen(step, *[own_rule] * bad[step])
     with verdicts.database.transaction() as connection:
-        update_run(connection, "/sft", verdicts.route)
+        update_run(connection, OwnedRun(ledgers.OWNER, "/sft"), verdicts.route)
     opened = [e.incidents[0].report.step for e in verdicts.events if e.type == "opened"]
     stretches = sum(is_bad for is_bad, _ in groupby(bad))
     assert len(verdicts.incidents) == len(set(opened)) == len(opened) == stretches

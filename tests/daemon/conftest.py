@@ -1,7 +1,6 @@
 import logging
 import threading
 from contextlib import closing, contextmanager
-from datetime import timedelta
 from pathlib import Path
 
 import pytest
@@ -9,7 +8,7 @@ import pytest
 from screener.alerts.receivers.slack import Slack
 from screener.core.resources import Resources
 from screener.core.retries import Retries
-from screener.daemon import daemon, jobs, launch
+from screener.daemon import daemon, launch
 from screener.db.database import Database
 from screener.measure.measurer import Measurer
 from tests.support.clock import MovableClock
@@ -27,10 +26,10 @@ class WatchedMeasurer(Measurer):
         self.measured = []
         self.before = lambda location: None
 
-    def measure(self, location, recipe, base=None):
+    def measure(self, location, recipe, base=None, known=()):
         self.before(location)
         self.measured.append(location.name)
-        return super().measure(location, recipe, base)
+        return super().measure(location, recipe, base, known)
 
     def cpu_seconds(self):
         return self.cpu
@@ -47,8 +46,15 @@ def measurer(monkeypatch):
 
 
 @pytest.fixture
-def quick_retries(monkeypatch):
-    monkeypatch.setattr(jobs, "RETRIES", (timedelta(seconds=0.05),) * 3)
+def once(measurer):
+    """`watch --once`, with these pauses after a checkpoint's own faults."""
+
+    def run(*own_faults):
+        with closing(Database(Path("screener.duckdb"))) as database:
+            config, retries = launch.configure(None, {}), Retries(own_faults=own_faults)
+            daemon.Daemon(config, database, once=True, retries=retries).run()
+
+    return run
 
 
 @pytest.fixture

@@ -8,11 +8,14 @@ from pathlib import Path
 import pytest
 
 from screener.core.errors import SourceUnavailableError
-from screener.daemon import jobs
+from screener.daemon import jobs, launch
 from screener.daemon import verdicts as recording
+from screener.daemon.watches import Watch
+from screener.db.database import Database
+from screener.judge.entry import BaseRef
 from screener.measure.worker import WorkerDiedError
-from screener.screening import judging
-from tests.support.daemons import query, verdicts, wait_until, write_checkpoint, write_config
+from screener.sources.targets import resolve
+from tests.support.daemons import query, verdicts, write_checkpoint, write_config
 
 STALE_TUNE = """
 extends: [integrity]
@@ -69,37 +72,27 @@ def test_a_finished_run_gets_the_verdicts_of_in_order_arrival(cli, measurer, sla
     assert len(slack.messages) <= 1
 
 
-def test_backfill_is_judged_again_a_logarithmic_number_of_times(cli, measurer, monkeypatch):
-    looks, rejudge = [], judging.rejudge
-    monkeypatch.setattr(judging, "rejudge", lambda *given: looks.append(1) or rejudge(*given))
-    for step in range(1, 17):
-        write_checkpoint("runs/a", step)
-    write_config(depth="sample")
-    cli("watch", "--once")
-    assert len(verdicts()) == 16
-    assert len(looks) == 4  # With 2, 4, 8 and 16 results stored.
-
-
-def test_a_second_look_that_was_owed_at_a_kill_is_taken_after_it(cli, measurer, monkeypatch):
-    write_checkpoint("runs/a", 10)
+def test_judging_that_was_owed_at_a_kill_is_done_after_it(cli, measurer):
     write_checkpoint("runs/a", 20, scale=4)
     write_config()
-    with monkeypatch.context() as cut_short:
-        cut_short.setattr(recording, "needs_second_look", lambda *_: False)
-        cli("watch", "--once")
-    assert verdicts() == [(10, "ok"), (20, "ok")]
+    cli("watch", "--once")
+    earlier = resolve(str(write_checkpoint("runs/a", 10, age=60)))
+    watch = Watch.load(launch.configure(None, {}).entries[0])
+    with Database(Path("screener.duckdb")).transaction() as connection:
+        watch.ledger.record(connection, measurer.measure(earlier, watch.plan.recipe), BaseRef())
+    shutil.rmtree(earlier.root)
+    assert verdicts() == [(20, "ok")]
 
     assert "checkpoint-20" in cli("watch", "--once").out
     assert verdicts() == [(10, "ok"), (20, "critical")]
 
 
-def test_a_result_is_not_stored_without_its_alert(cli, measurer, monkeypatch):
+def test_a_result_is_not_stored_without_its_alert(cli, once, monkeypatch):
     write_checkpoint("runs/a", 10, nan=True)
     write_config()
-    monkeypatch.setattr(jobs, "RETRIES", ())
     with monkeypatch.context() as failing:
         failing.setattr(recording, "update_run", lambda *_, **__: 1 / 0)
-        cli("watch", "--once")
+        once()
     assert verdicts() == []
 
     assert "checkpoint-10" in cli("watch", "--once", "--retry").out
@@ -188,7 +181,7 @@ def test_odd_names_stay_text_and_one_that_cannot_be_stored_hides_no_other(cli, m
     assert "not valid UTF-8" in cli("status").out
 
 
-def test_one_that_keeps_failing_is_set_aside_with_its_reason(cli, measurer, quick_retries):
+def test_one_that_keeps_failing_is_set_aside_with_its_reason(cli, measurer, once):
     def crash(location):
         if location.step == 20:
             raise WorkerDiedError("It was ended by signal 11.")
@@ -197,7 +190,8 @@ def test_one_that_keeps_failing_is_set_aside_with_its_reason(cli, measurer, quic
     write_checkpoint("runs/a", 20)
     write_config()
     measurer.before = crash
-    wait_until(lambda: cli("watch", "--once") and query("FROM queue WHERE state = 'set_aside'"))
+    once(0, 0, 0)
+    once(0, 0, 0)
     assert verdicts() == [(10, "ok"), (20, "unreadable")]
     assert query("SELECT attempts FROM queue WHERE state = 'set_aside'") == [(4,)]
     assert "(set aside): It was ended by signal 11." in cli("status").out
@@ -299,7 +293,7 @@ def test_a_deeper_depth_screens_again_and_a_size_cap_skips(cli, measurer):
     write_config(depth="sample")
     cli("watch", "--once")
     cli("watch", "--once", "--depth", "weights")
-    assert query("SELECT depth FROM results ORDER BY id") == [("sample",), ("weights",)]
+    assert query("SELECT depth FROM results ORDER BY id") == [("weights",)]
 
 
 @pytest.mark.parametrize(

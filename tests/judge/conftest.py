@@ -1,8 +1,9 @@
 import pytest
 
 from screener.db.database import Database
+from screener.judge.fold import Criteria
 from screener.judge.rules.policy import load_policy
-from screener.screening import judging
+from tests.support import ledgers
 
 
 @pytest.fixture
@@ -13,12 +14,12 @@ def connection():
 
 @pytest.fixture(scope="session")
 def default():
-    return judging.Criteria(load_policy())
+    return Criteria(load_policy())
 
 
 @pytest.fixture
 def record(connection, default):
-    def record(measurement, base=None, criteria=default):
-        return judging.record(connection, measurement, criteria, base)
+    def record(measurement, base=None, criteria=default, ended=False):
+        return ledgers.record(connection, measurement, criteria, base, ended=ended)
 
     return record

@@ -48,7 +48,7 @@ def test_a_larger_base_sets_no_best_but_still_lends_its_loss(record, default):
     base = record(model(width=128, bits_per_byte_prose=1, bits_per_byte_math=1, body_norm=1))
     small = model(5, width=64, bits_per_byte_prose=2, bits_per_byte_math=2, body_norm=9)
 
-    result = record(small, base, replace(default, domain="math", finished=True))
+    result = record(small, base, replace(default, domain="math"), ended=True)
 
     assert [finding.rule for finding in result.findings] == ["under_adapted"]
     assert "another size" in result.undecided["degraded"]

@@ -5,8 +5,9 @@ import pytest
 
 from screener.db.database import Database
 from screener.judge import cases
+from screener.judge.fold import Criteria
 from screener.judge.rules import policy
-from screener.screening import judging
+from tests.support import ledgers
 from tests.support.measurements import measured
 
 
@@ -14,8 +15,8 @@ from tests.support.measurements import measured
 def store():
     with Database(Path("screener.duckdb")).transaction() as connection:
         for step, loss in ((1, 1), (2, 1.15)):
-            criteria = judging.Criteria(policy.load_policy())
-            judging.record(connection, measured(step, bits_per_byte_prose=loss), criteria)
+            criteria = Criteria(policy.load_policy())
+            ledgers.record(connection, measured(step, bits_per_byte_prose=loss), criteria)
 
 
 def test_every_built_in_rule_has_a_case_that_fires_and_one_that_does_not(cli):

@@ -5,21 +5,20 @@ from datetime import UTC, datetime
 import pytest
 
 from screener.core.depth import Depth
-from screener.core.verdicts import Verdict
-from screener.db import results, retention
-from screener.db.writing import write
-from screener.judge.entry import Entry, position_of
-from screener.judge.judgement import Result
+from screener.db import judgements, results, retention
+from screener.db.database import Database
+from screener.judge.entry import BaseRef
+from screener.judge.fold import Criteria, judge_run
 from screener.judge.rules.policy import load_policy
 from screener.measure.measurement import Signature
-from screener.screening import judging
-from tests.support.measurements import START, measured
+from tests.support import ledgers
+from tests.support.measurements import measured
 
-CRITERIA = judging.Criteria(load_policy())
+CRITERIA = Criteria(load_policy())
 
 
 def fired(connection, measurement, criteria=CRITERIA, base=None):
-    return [f.rule for f in judging.record(connection, measurement, criteria, base).findings]
+    return [f.rule for f in ledgers.record(connection, measurement, criteria, base).findings]
 
 
 def hashed(step, first, second):
@@ -27,19 +26,33 @@ def hashed(step, first, second):
     return measured(step, signature=Signature(None, f"{first}-{second}", files))
 
 
-def test_recording_one_by_one_agrees_with_a_replay(connection):
-    draw = random.Random(0).choice
-    for step in range(1, 20):
-        values = {"bits_per_byte_prose": draw([1, 1.01, 1.15, 2]), "body_norm": draw([9, 10, 30])}
-        fired(connection, measured(step, **values))
-    assert {r.verdict for r in results.history(connection)} == {"ok", "warning", "critical"}
-    assert all(a.result == b.result for a, b in judging.replay(connection, "/sft", CRITERIA))
+def opinions(judged):
+    return [(r.step, r.verdict, r.findings, r.undecided, r.last_good) for r in judged]
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_a_stored_fold_in_any_order_gives_the_verdicts_of_one_in_memory(connection, seed):
+    draw = random.Random(seed)
+    run = []
+    for step in range(2, 18):
+        files = {"a": {"layers.0.q": draw.choice([step, step, 3])}, "b": {"layers.1.q": step // 2}}
+        signature = Signature(None, str(files), files, {"body:x": (1.0, draw.random() / 9)})
+        values = {"bits_per_byte_prose": draw.choice([1, 1.01, 1.15, 2]), "body_norm": step}
+        run.append(measured(step, signature=signature, saved_at=None, **values))
+    criteria = Criteria(load_policy(params={"accept_step": draw.choice([0, 8])}))
+
+    for measurement in run if seed == 0 else draw.sample(run, len(run)):
+        fired(connection, measurement, criteria)
+
+    stored = results.history(connection)
+    assert {result.verdict for result in stored} == {"ok", "warning", "critical"}
+    assert opinions(stored) == opinions(judge_run(run, criteria))
 
 
 def test_a_late_earlier_step_becomes_the_baseline(connection):
     fired(connection, measured(2, bits_per_byte_prose=2))
     fired(connection, measured(1, bits_per_byte_prose=1))
-    [changed] = judging.rejudge(connection, "/sft", CRITERIA)
+    changed = results.history(connection)[-1]
     assert (changed.step, changed.verdict, changed.last_good) == (2, "critical", "sft/checkpoint-1")
 
 
@@ -52,18 +65,18 @@ def test_an_overwritten_step_is_no_baseline(connection):
 def test_another_reference_text_is_not_compared(connection):
     fired(connection, measured(1, bits_per_byte_prose=1))
     other = measured(2, bits_per_byte_prose=2, reference="x")
-    assert "reference text" in judging.record(connection, other, CRITERIA).undecided["regressed"]
+    assert "reference text" in ledgers.record(connection, other, CRITERIA).undecided["regressed"]
 
 
 def test_a_lasting_change_can_be_accepted(connection):
-    accepted = judging.Criteria(load_policy(params={"accept_step": 2}))
+    accepted = Criteria(load_policy(params={"accept_step": 2}))
     run = [measured(n, bits_per_byte_prose=loss) for n, loss in enumerate([1, 2, 2, 4], 1)]
     assert [fired(connection, m, accepted) for m in run] == [[], [], [], ["degraded"]]
 
 
 def test_a_lone_model_is_held_to_its_base_at_once(connection):
-    base = judging.record(connection, measured(None, run="b", bits_per_byte_math=1), CRITERIA)
-    math = judging.Criteria(CRITERIA.policy, "math")
+    base = ledgers.record(connection, measured(None, run="b", bits_per_byte_math=1), CRITERIA)
+    math = Criteria(CRITERIA.policy, "math")
     assert fired(connection, measured(None, bits_per_byte_math=1), math, base) == ["under_adapted"]
 
 
@@ -80,7 +93,6 @@ def test_a_lone_model_is_held_to_its_base_at_once(connection):
 )
 def test_copies_and_their_look_alikes(connection, run, expected):
     assert [fired(connection, hashed(*checkpoint)) for checkpoint in run][-1] == expected
-    assert judging.rejudge(connection, "/sft", CRITERIA) == []
 
 
 def test_a_failing_rule_spares_a_rule_that_counts_in_a_row(connection, tmp_path):
@@ -88,17 +100,24 @@ def test_a_failing_rule_spares_a_rule_that_counts_in_a_row(connection, tmp_path)
         "rules:\n- {name: bad, severity: warning, when: 'now.run::INT > now.width'}\n"
         "- {name: wide, severity: warning, when: now.width > 1, in_a_row: 2}"
     )
-    criteria = judging.Criteria(load_policy(["p.yaml"]))
+    criteria = Criteria(load_policy(["p.yaml"]))
     assert [fired(connection, measured(n, width=2), criteria) for n in (1, 2)] == [[], ["wide"]]
     assert "failed" in results.history(connection)[0].undecided["bad"]
 
 
-def test_pruning_keeps_the_best_value(connection):
-    for step in range(1, 14):
-        fired(connection, measured(step, bits_per_byte_prose=1 if step == 1 else 1.04))
-    assert retention.prune(connection, datetime.now(UTC)) == 4
-    assert results.was_screened(connection, "/sft/checkpoint-2", "sft/checkpoint-2:a", ["probe"])
-    assert fired(connection, measured(14, bits_per_byte_prose=1.26)) == ["degraded"]
+def test_pruning_keeps_the_best_value_and_the_verdicts():
+    database = Database(None)
+    with database.transaction() as connection:
+        for step in range(1, 14):
+            fired(connection, measured(step, bits_per_byte_prose=1 if step == 1 else 1.04))
+
+    assert retention.prune(database, datetime.now(UTC)) == 3
+
+    with database.transaction() as connection:
+        kept = [bool(result.metrics) for result in results.history(connection)]
+        assert kept == [True] + [False] * 3 + [True] * 9
+        assert connection.execute("SELECT count(*) FROM stage_readings").fetchall() == [(10,)]
+        assert fired(connection, measured(14, bits_per_byte_prose=1.26)) == ["degraded"]
 
 
 def test_a_copy_of_a_later_step_does_not_make_the_true_steps_look_worse(connection):
@@ -107,7 +126,6 @@ def test_a_copy_of_a_later_step_does_not_make_the_true_steps_look_worse(connecti
         fired(
             connection, measured(step, signature=signature, saved_at=None, bits_per_byte_prose=loss)
         )
-    judging.rejudge(connection, "/sft", CRITERIA)
     found = [[f.rule for f in result.findings] for result in results.history(connection)]
     assert found == [[], ["duplicate"], [], ["duplicate"]]
 
@@ -115,25 +133,32 @@ def test_a_copy_of_a_later_step_does_not_make_the_true_steps_look_worse(connecti
 def test_a_shallow_step_neither_hides_a_deep_baseline_nor_passes_for_checked(connection):
     fired(connection, measured(1, bits_per_byte_prose=1, output_epsilon=0.5))
     shallow = measured(2, depth=Depth.SAMPLE, sampled=True, output_epsilon=0.9)
-    result = judging.record(connection, shallow, CRITERIA)
+    result = ledgers.record(connection, shallow, CRITERIA)
     assert result.findings == ()
     assert "differ in depth" in result.undecided["epsilon_moved"]
     assert "degraded" in result.undecided
     assert fired(connection, measured(3, bits_per_byte_prose=2)) == ["degraded"]
 
 
-def test_a_step_that_is_critical_at_one_depth_is_no_baseline_at_another(connection):
+def test_a_step_that_is_critical_in_one_place_is_no_baseline_in_another(connection):
     fired(connection, measured(1, body_norm=10))
-    fired(connection, measured(2, depth=Depth.WEIGHTS, body_norm=19))
+    fired(connection, measured(2, name="best", body_norm=19))
     fired(connection, measured(2, nonfinite_outputs=1))
-    result = judging.record(connection, measured(3, body_norm=30), CRITERIA)
+    result = ledgers.record(connection, measured(3, body_norm=30), CRITERIA)
     assert (result.findings[0].rule, result.last_good) == ("weights_diverged", "sft/checkpoint-1")
-    assert judging.rejudge(connection, "/sft", CRITERIA) == []
+
+
+def test_the_last_good_one_was_read_as_deeply_and_is_still_there(connection):
+    fired(connection, measured(1))
+    fired(connection, measured(2, depth=Depth.SAMPLE))
+    fired(connection, measured(3, name="last"))
+    broken = ledgers.record(connection, measured(4, name="last", version="b", nonfinite_values=1))
+    assert broken.last_good == "sft/checkpoint-1"
 
 
 def test_an_unreadable_step_is_explained_and_passed_over(connection):
     fired(connection, measured(1, bits_per_byte_prose=1))
-    result = judging.record(connection, measured(2, unreadable="No permission."), CRITERIA)
+    result = ledgers.record(connection, measured(2, unreadable="No permission."), CRITERIA)
     [finding] = result.findings
     assert (result.verdict, result.last_good) == ("unreadable", "sft/checkpoint-1")
     assert (finding.message, all((finding.causes, finding.advice))) == ("No permission.", True)
@@ -141,8 +166,8 @@ def test_an_unreadable_step_is_explained_and_passed_over(connection):
 
 
 def test_a_retry_that_succeeds_takes_over_the_unreadable_row(connection):
-    failed = judging.record(connection, measured(1, unreadable="No base."), CRITERIA)
-    retried = judging.record(connection, measured(1, recipe="probe+base", width=8), CRITERIA)
+    failed = ledgers.record(connection, measured(1, unreadable="No base."), CRITERIA)
+    retried = ledgers.record(connection, measured(1, recipe="probe+base", width=8), CRITERIA)
     assert (retried.id, retried.verdict) == (failed.id, "ok")
     assert results.history(connection) == [retried]
 
@@ -168,30 +193,32 @@ def test_a_finding_gives_its_values_baselines_causes_and_advice(connection):
 def test_a_changed_policy_is_stored_by_judging_again(connection):
     for step, loss in enumerate([1, 1.15, 1.15], start=1):
         fired(connection, measured(step, bits_per_byte_prose=loss))
-    lenient = judging.Criteria(load_policy(params={"regression_ratio": 1.2, "slip_ratio": 1.2}))
+    lenient = Criteria(load_policy(params={"regression_ratio": 1.2, "slip_ratio": 1.2}))
 
     for criteria, distrusted in [(lenient, 0), (CRITERIA, 2)]:
-        changed = judging.rejudge(connection, "/sft", criteria)
-        assert changed == results.history(connection)[1:]
+        judged = [new.result for _, new in ledgers.judge(connection, "/sft", criteria)]
+        assert judged == results.history(connection)
         counts = connection.execute("SELECT count(*), count(*) FILTER (NOT trusted) FROM readings")
         assert counts.fetchall() == [(3, distrusted)]
 
 
-def test_a_long_replay_catches_the_one_step_that_differs(connection):
-    losses = {step: 2 if step == 80 else 1 + step / 10**4 for step in range(1, 110)}
-    run = [measured(step, bits_per_byte_prose=loss) for step, loss in losses.items()]
-    write(connection, [Entry(Result(m, Verdict.OK, START), position_of(m, START)) for m in run])
+def test_a_long_run_is_judged_once_and_then_only_its_next_step_is(connection):
+    for step in range(1, 110):
+        measurement = measured(step, bits_per_byte_prose=2 if step == 80 else 1 + step / 10**4)
+        judgements.record(connection, ledgers.OWNER, measurement, BaseRef())
 
-    judged = {
-        new.result.step: new.result for _, new in judging.replay(connection, "/sft", CRITERIA)
-    }
+    judged = {new.result.step: new.result for _, new in ledgers.judge(connection, "/sft")}
 
     assert [step for step, result in judged.items() if result.findings] == [80]
-    assert judged[65].last_good == "sft/checkpoint-64"
+    assert judged[51].last_good == "sft/checkpoint-50"
     assert judged[81].last_good == "sft/checkpoint-79"
+    judgements.record(connection, ledgers.OWNER, measured(110, bits_per_byte_prose=2), BaseRef())
+    [(_, last)] = ledgers.judge(connection, "/sft")
+    assert last.result.findings[0].comparisons[0].baseline_checkpoint == "sft/checkpoint-1"
+    assert len([*last.memory.near, *last.memory.far]) == 10
 
 
 def test_an_undecided_rule_blames_what_it_really_lacks(connection):
     first = measured(1, depth=Depth.WEIGHTS, body_norm=1)
-    reason = judging.record(connection, first, CRITERIA).undecided["weights_diverged"]
+    reason = ledgers.record(connection, first, CRITERIA).undecided["weights_diverged"]
     assert "body_norm: no earlier checkpoint" in reason

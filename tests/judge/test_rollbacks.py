@@ -6,7 +6,6 @@ import pytest
 from screener.db import results
 from screener.judge import rollbacks
 from screener.judge.rollbacks import Save
-from screener.screening import judging
 from tests.support.measurements import START, measured
 
 
@@ -63,10 +62,9 @@ def summary(connection):
 
 
 @pytest.mark.parametrize("order", [lambda m: m.saved_at, lambda m: -m.location.step])
-def test_each_line_is_judged_against_its_own_past(connection, record, default, order):
+def test_each_line_is_judged_against_its_own_past(connection, record, order):
     for measurement in sorted(saved(ROLLED_BACK), key=order):
         record(measurement)
-    judging.rejudge(connection, "/sft", default)
 
     expected = {
         200: ("ok", "100"),
@@ -87,14 +85,13 @@ def test_each_line_is_judged_against_its_own_past(connection, record, default, o
 
 def test_an_abandoned_step_is_neither_a_baseline_nor_the_end(connection, record, default):
     base = record(measured(None, run="base", bits_per_byte_math=1))
-    ended = replace(default, domain="math", finished=True)
+    math = replace(default, domain="math")
     losses = {100: 1.0, 200: 0.5, 400: 0.5, 150: 1.0, 250: 1.0}
     for measurement in saved(losses, bits_per_byte_math=1):
-        last = record(measurement, base, ended)
+        last = record(measurement, base, math, ended=True)
     assert [finding.rule for finding in last.findings] == ["under_adapted"]
 
-    judging.rejudge(connection, "/sft", ended)
-    assert [r.step for r in results.history(connection, "sft") if r.findings] == [250]
+    assert [r.step for r in results.history(connection, ["/sft"]) if r.findings] == [250]
 
 
 def test_a_run_with_no_save_times_is_one_line(record):

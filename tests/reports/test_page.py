@@ -1,19 +1,23 @@
 """The page in a real browser."""
 
+import re
 import shutil
+from datetime import timedelta
 
 import pytest
 
-from screener.core.depth import Depth
-from screener.core.verdicts import Verdict
-from screener.db import overview
+from screener.alerts.incidents import update_run
+from screener.alerts.routing import Route
+from screener.db import incidents, judgements, overview
 from screener.db.database import Database
-from screener.judge.judgement import Result
+from screener.db.owned_run import OwnedRun
+from screener.judge.entry import BaseRef
+from screener.judge.fold import Criteria
 from screener.judge.rules.policy import load_policy
 from screener.measure.measurement import Description
 from screener.reports.axes import linear_axis
-from screener.reports.charts import last_good
-from screener.screening import judging
+from screener.reports.page import render_store
+from tests.support import ledgers
 from tests.support.measurements import START, measured
 
 HOSTILE = '<img src=x onerror="document.title=1">'
@@ -23,7 +27,7 @@ CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
 @pytest.fixture
 def store(tmp_path):
     described = Description(tokenizer_family="f", cosine_histogram=(0, 5, 9, 1))
-    criteria = judging.Criteria(load_policy())
+    criteria = Criteria(load_policy())
     shape = {"width": 768, "input_epsilon": 0.3, "description": described}
     measurements = [
         measured(step, hidden_dispersion=dispersion, bits_per_byte_prose=loss, **shape)
@@ -33,7 +37,7 @@ def store(tmp_path):
         measurements.append(measured(1, run=name, gap_math=gap, **shape))
     with Database(tmp_path / "screener.duckdb").transaction() as connection:
         for measurement in measurements:
-            judging.record(connection, measurement, criteria)
+            ledgers.record(connection, measurement, criteria)
 
 
 @pytest.fixture
@@ -90,17 +94,66 @@ def test_an_unknown_run_and_an_unwritable_path_are_named(store, cli):
 def test_a_broken_run_is_charted_before_newer_healthy_ones(store, tmp_path, monkeypatch):
     monkeypatch.setattr(overview, "MAX_CHARTED_RUNS", 1)
     with Database(tmp_path / "screener.duckdb").transaction() as connection:
-        judging.record(connection, measured(2, run="two"), judging.Criteria(load_policy()))
-        assert [run[0].run for run in overview.overview(connection).runs] == ["sft"]
+        ledgers.record(connection, measured(2, run="two"), Criteria(load_policy()))
+        assert [run.run for run, _ in overview.overview(connection).charted] == ["sft"]
 
 
-def test_a_checkpoint_that_was_read_less_deeply_is_not_the_last_good_one():
-    run = [
-        Result(measured(1), Verdict.OK, START),
-        Result(measured(2, depth=Depth.SAMPLE), Verdict.OK, START),
-        Result(measured(3), Verdict.CRITICAL, START),
-    ]
-    assert last_good(run).step == 1
+HEALTHY, COLLAPSED, NAN = (
+    {"hidden_dispersion": 0.5, "bits_per_byte_prose": 1.0, "nonfinite_values": 0},
+    {"hidden_dispersion": 0.05, "bits_per_byte_prose": 2.0, "nonfinite_values": 0},
+    {"nonfinite_values": 1},
+)
+
+
+def steps(values, *numbers):
+    return [(number, values) for number in numbers]
+
+
+@pytest.mark.parametrize(
+    ("saves", "story", "abandoned"),
+    [
+        (
+            steps(HEALTHY, *range(100, 700, 100), 250) + steps(COLLAPSED, 350, 450),
+            ("critical", "350", "250"),
+            4,
+        ),
+        (
+            steps(HEALTHY, 100, 200) + steps(COLLAPSED, 300, 400) + steps(HEALTHY, 250, 350),
+            ("ok",),
+            2,
+        ),
+        (
+            [(100, HEALTHY), (200, NAN), *steps(HEALTHY, 300, 800), *steps(COLLAPSED, 900, 1000)],
+            ("critical", "900", "800"),
+            0,
+        ),
+        (steps(HEALTHY, 1, 2) + steps(COLLAPSED, *range(3, 158)), ("critical", "3", "2"), 0),
+    ],
+    ids=["resumed and collapsed", "recovered", "an old fault", "a long run"],
+)
+def test_the_page_tells_a_runs_story_as_its_alert_does(tmp_path, saves, story, abandoned):
+    database, run = Database(None), OwnedRun(ledgers.OWNER, "/sft")
+    with database.transaction() as connection:
+        for hour, (step, values) in enumerate(saves):
+            measurement = measured(step, saved_at=START + timedelta(hours=hour), **values)
+            judgements.record(connection, run.owner, measurement, BaseRef())
+        ledgers.judge(connection, run.key)
+        update_run(connection, run, Route("runs"))
+        reports = [incident.report for incident in incidents.listed(connection, only_open=True)]
+
+    html = render_store(database)
+
+    heading = re.search(r"<h3>.*?</h3>", html, re.S)[0]
+    assert (
+        *re.findall(r'badge (\w+)"', heading),
+        *re.findall(r"checkpoint-(\d+)", heading),
+    ) == story
+    told = [name.rpartition("-")[2] for r in reports for name in (r.first_bad, r.last_good)]
+    assert told == list(story[1:])
+    chart = re.search(r"<figcaption>hidden_dispersion.*?</svg>", html, re.S)[0]
+    assert chart.count("(abandoned)") == abandoned
+    assert chart.count("<polyline") == 1 + bool(abandoned)
+    assert ("last good</text>" in chart) == (story[0] != "ok")
 
 
 def test_long_step_numbers_get_short_labels():

@@ -1,6 +1,5 @@
 """Screening when a base, the Hub or the probe is not there the first time."""
 
-import json
 import shutil
 
 import pytest
@@ -11,9 +10,10 @@ from screener.core.errors import ChangedError, CorruptError
 from screener.core.resources import Resources
 from screener.measure.measurer import Measurer
 from screener.measure.recipe import Recipe
-from screener.screening.session import open_screener
+from screener.screening.one_off import open_one_off
 from screener.sources.targets import resolve
 from tests.support.hub import FakeHub, forget_shared_files
+from tests.support.layouts import write_adapter
 from tests.support.models import save, trained_llama
 
 QUICK = ("--depth", "embeddings")
@@ -27,24 +27,8 @@ def hub(monkeypatch, tmp_path):
         yield hub
 
 
-def save_adapter(folder, base, value=0.01):
-    import numpy as np
-    from safetensors.numpy import save_file
-
-    folder.mkdir(parents=True)
-    module = "base_model.model.model.layers.0.self_attn.q_proj"
-    factors = {
-        f"{module}.lora_A.weight": np.full((2, 32), value, np.float32),
-        f"{module}.lora_B.weight": np.full((32, 2), value, np.float32),
-    }
-    save_file(factors, folder / "adapter_model.safetensors")
-    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "base_model_name_or_path": base}
-    (folder / "adapter_config.json").write_text(json.dumps(config))
-    return folder
-
-
 def test_an_adapter_says_why_it_has_no_base_and_is_measured_again_once_it_has(cli, hub, tmp_path):
-    save_adapter(tmp_path / "lora", "o/base")
+    write_adapter(tmp_path / "lora", "o/base")
     hub.configure("o/base", private=True)
     without = cli("check", "lora", *QUICK)
     assert "or it is private" in without.err
@@ -63,7 +47,7 @@ def test_an_adapter_says_why_it_has_no_base_and_is_measured_again_once_it_has(cl
 @pytest.mark.parametrize("claim", ["{here}/original", "original", "./original", "~/original"])
 def test_a_hub_repo_cannot_name_a_folder_here_as_its_base(hub, tmp_path, monkeypatch, claim):
     monkeypatch.setenv("HOME", str(tmp_path))
-    hub.publish("o/lora", save_adapter(tmp_path / "lora", claim.format(here=tmp_path)))
+    hub.publish("o/lora", write_adapter(tmp_path / "lora", claim.format(here=tmp_path)))
 
     result = screener.screen("o/lora", depth="embeddings")
 
@@ -72,7 +56,7 @@ def test_a_hub_repo_cannot_name_a_folder_here_as_its_base(hub, tmp_path, monkeyp
 
 def test_a_hub_repos_base_is_the_repo_and_not_a_folder_of_that_name(hub, tmp_path):
     save(trained_llama(tied=True), tmp_path / "o/base")
-    hub.publish("o/lora", save_adapter(tmp_path / "lora", "o/base"))
+    hub.publish("o/lora", write_adapter(tmp_path / "lora", "o/base"))
 
     lora, original = (screener.screen(each, depth="embeddings") for each in ("o/lora", "original"))
 
@@ -82,10 +66,10 @@ def test_a_hub_repos_base_is_the_repo_and_not_a_folder_of_that_name(hub, tmp_pat
 
 def test_a_run_of_adapters_fetches_its_base_once_and_leaves_no_download(hub, tmp_path):
     for step in (1, 2, 3):
-        save_adapter(tmp_path / f"run/checkpoint-{step}", "o/base", step / 100)
+        write_adapter(tmp_path / f"run/checkpoint-{step}", "o/base", step / 100)
     size = (tmp_path / "original/model.safetensors").stat().st_size
 
-    with open_screener(depth="weights", base=False) as session:
+    with open_one_off({"depth": "weights", "base": False}) as session:
         results = session.screen_targets(["run"])
 
     assert [result.metrics["nonfinite_tensors"] for result in results] == [0, 0, 0]

@@ -177,3 +177,19 @@ def _add_tokenizer(writer, tokenizer):
     writer.add_token_types([TokenType.CONTROL if i in special else TokenType.NORMAL for i in ids])
     writer.add_token_merges([" ".join(pair) for pair in merges])
     writer.add_eos_token_id(tokenizer.eos_token_id)
+
+
+def write_adapter(folder, base, value=0.01, width=32):
+    import numpy as np
+    from safetensors.numpy import save_file
+
+    folder.mkdir(parents=True)
+    module = "base_model.model.model.layers.0.self_attn.q_proj"
+    factors = {
+        f"{module}.lora_A.weight": np.full((2, width), value, np.float32),
+        f"{module}.lora_B.weight": np.full((width, 2), value, np.float32),
+    }
+    save_file(factors, folder / "adapter_model.safetensors")
+    config = {"peft_type": "LORA", "r": 2, "lora_alpha": 2, "base_model_name_or_path": base}
+    (folder / "adapter_config.json").write_text(json.dumps(config))
+    return folder

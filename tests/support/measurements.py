@@ -1,10 +1,11 @@
 """Measurements made up on the spot, for tests that need no model."""
 
+from dataclasses import replace
 from datetime import UTC, datetime, timedelta
 
 from screener.core.depth import Depth
 from screener.core.location import Location
-from screener.measure.measurement import Description, Measurement, Signature
+from screener.measure.measurement import Description, Measurement, Signature, Stage
 from screener.measure.readings import Readings
 
 START = datetime(2026, 1, 1, tzinfo=UTC)
@@ -26,4 +27,9 @@ def measured(step, *, run="sft", name=None, stage=0, version="a", depth=Depth.PR
     for metric, value in given.items():
         readings.record(metric, value, **basis)
     location = Location("dir", f"/{name}", name, run, f"/{run}", stage=stage, step=step)
-    return Measurement(location, f"{name}:{version}", depth=depth, readings=readings, **fields)
+    measurement = Measurement(
+        location, f"{name}:{version}", depth=depth, readings=readings, **fields
+    )
+    recipe = str(hash(repr(measurement)))  # Made-up facts may differ for the same content.
+    stage = Stage(measurement.fingerprint, recipe, depth, readings, measurement.signature)
+    return replace(measurement, stages=(stage,))

@@ -1,13 +1,17 @@
 """Stores verdicts as given and updates incidents, as the daemon does after each screening."""
 
-from datetime import UTC, datetime
+from dataclasses import replace
 
 from screener.alerts.incidents import end_first_scan, update_run
 from screener.alerts.routing import Route
 from screener.core.verdicts import Severity, Verdict
-from screener.db import incidents, outbox, results
+from screener.db import incidents, judgements, outbox
+from screener.db.owned_run import OwnedRun
+from screener.db.reading import read
+from screener.judge.entry import BaseRef
 from screener.judge.judge import unreadable_finding
-from screener.judge.judgement import Comparison, Finding, Result
+from screener.judge.judgement import Comparison, Finding
+from tests.support.ledgers import OWNER, judge
 from tests.support.measurements import measured
 
 COLLAPSED = Finding(
@@ -41,11 +45,17 @@ class Verdicts:
         if measurement.unreadable:
             verdict, findings = Verdict.UNREADABLE, (unreadable_finding(measurement.unreadable),)
         reasons = dict.fromkeys(undecided, "no value")
-        result = Result(measurement, verdict, datetime.now(UTC), findings, reasons)
         with self.database.transaction() as connection:
-            results.save(connection, result)
-            key = measurement.location.run_key
-            update_run(connection, key, route or self.route, first_scan=first_scan)
+            number = judgements.record(connection, OWNER, measurement, BaseRef())
+            [stored] = read(connection, [number])
+            result = replace(stored.result, verdict=verdict, findings=findings, undecided=reasons)
+            judgements.revise(connection, [(stored, replace(stored, result=result))])
+            # Pruning makes a verdict final, so the fold works out only what follows from it.
+            connection.execute("UPDATE judgements SET pruned = true")
+            run = OwnedRun(OWNER, measurement.location.run_key)
+            judgements.mark_stale(connection, run, stored.position)
+            judge(connection, run.key)
+            update_run(connection, run, route or self.route, first_scan=first_scan)
 
     def end_first_scan(self):
         with self.database.transaction() as connection:

@@ -9,7 +9,7 @@ from transformers import (
 )
 
 from screener import ScreenerError
-from screener.screening.screener import Screener
+from screener.screening.one_off import OneOff
 from screener.training import ScreenerCallback
 from tests.support.models import save, tiny_tokenizer, trained_llama, training_sequences
 
@@ -70,7 +70,7 @@ def test_a_failure_to_screen_does_not_end_the_run(tmp_path, caplog):
 
 
 def test_nor_does_an_unexpected_one(monkeypatch, caplog):
-    monkeypatch.setattr(Screener, "screen_targets", lambda *_: 1 / 0)
+    monkeypatch.setattr(OneOff, "screen_targets", lambda *_: 1 / 0)
     trainer = trainer_with()
     trainer.add_callback(ScreenerCallback(trainer, stop_on_critical=True))
     trainer.train()

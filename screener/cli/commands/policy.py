@@ -3,7 +3,6 @@ from typing import Annotated
 import typer
 
 from screener.cli import options
-from screener.core.errors import UsageError
 from screener.reports.formats import Format
 
 policy = typer.Typer(help="Check, test and replay rules.", no_args_is_help=True)
@@ -80,30 +79,13 @@ def replay(
 ) -> None:
     """Show where a policy would have judged stored history otherwise. Changes nothing."""
     from screener.cli.setup import database_path
-    from screener.core.progress import progress
-    from screener.core.text import did_you_mean
-    from screener.db import results
-    from screener.db.backups import snapshot
     from screener.db.database import Database
-    from screener.db.overview import named_runs
     from screener.judge.rules.policy import load_policy
     from screener.reports.tables import Column, print_note, print_rows
-    from screener.screening import judging
+    from screener.screening.replay import replay_policy
 
-    criteria = judging.Criteria(load_policy([*(files or ()), *(layers or ())]), domain)
-    rows, count = [], 0
-    with snapshot(Database(database_path(db))) as copy, Database(copy).reading() as connection:
-        runs = results.runs(connection)
-        runs = named_runs(runs, run) if run else runs
-        if domain and domain not in (known := results.domains(connection)):
-            hint = did_you_mean(domain, known) or f" Screen with --domain {domain} first."
-            raise UsageError(f"Nothing is stored for the domain {domain!r}.{hint}")
-        with progress("Replaying") as advance:
-            for stored in runs:
-                for old, new in judging.replay(connection, stored.run_key, criteria):
-                    count += 1
-                    advance(1)
-                    rows += judging.difference(old.result, new.result)
+    loaded = load_policy([*(files or ()), *(layers or ())])
+    rows, count = replay_policy(Database(database_path(db)), loaded, [run] if run else [], domain)
     if rows or output is not Format.TABLE:
         keys = ("checkpoint", "was", "verdict", "added", "removed")
         print_rows(rows, [Column(key) for key in keys], output)

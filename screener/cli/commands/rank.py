@@ -7,7 +7,7 @@ from typer import Option
 
 from screener.cli import options
 from screener.cli.options import ExitCode
-from screener.core.depth import Depth
+from screener.core.settings import Settings
 from screener.reports.formats import Format
 
 Patterns = list[str] | None
@@ -15,7 +15,9 @@ Patterns = list[str] | None
 log = logging.getLogger(__name__)
 
 
+@options.takes_settings
 def rank(
+    settings: Settings,
     targets: Annotated[
         list[str] | None,
         typer.Argument(metavar="[TARGET]...", help="Checkpoints, run folders or Hub repos."),
@@ -31,12 +33,8 @@ def rank(
     max_size: Annotated[
         str | None, Option(metavar="SIZE", help="Skip the org's larger models, such as 20GB.")
     ] = None,
-    domain: options.DomainOption = None,
     by: Annotated[
         str | None, Option(metavar="METRIC", help="Default: the domain's gap, or math's.")
-    ] = None,
-    depth: Annotated[
-        Depth | None, Option(help="How much to read. Default: embeddings, or what --by needs.")
     ] = None,
     top: Annotated[
         int | None, Option(metavar="N", min=1, help="Probe each tokenizer family's first N.")
@@ -51,18 +49,12 @@ def rank(
     html: Annotated[
         Path | None, Option(metavar="FILE", help="Also write a self-contained page.")
     ] = None,
-    base: options.BaseOption = None,
     output: options.FormatOption = Format.TABLE,
-    db: options.DatabaseOption = None,
-    policy: options.PolicyOption = None,
-    device: options.DeviceOption = "auto",
-    reference_text: options.ReferenceTextOption = None,
-    domain_tokens: options.DomainTokensOption = None,
     scheduler: options.SchedulerOption = None,
 ) -> None:
     """Make a leaderboard of checkpoints, or of a whole org."""
     from screener import api
-    from screener.cli.setup import narrate, results_path
+    from screener.cli.setup import narrate, stored
     from screener.reports.leaderboard import print_leaderboard
 
     if html:
@@ -70,7 +62,7 @@ def rank(
 
         page.check_writable(html)
     narrate()
-    store = results_path(db)
+    settings = stored(settings)
     try:
         board = api.rank(
             targets or (),
@@ -84,17 +76,10 @@ def rank(
             scores=scores,
             score_name=score_name,
             scheduler=scheduler,
-            base=base,
-            domain=domain,
-            depth=depth,
-            db=store,
-            policy=policy or (),
-            device=device,
-            reference_text=options.domain_files("--reference-text", reference_text),
-            domain_tokens=options.domain_files("--domain-tokens", domain_tokens),
+            **settings,
         )
     except KeyboardInterrupt:
-        if store:
+        if settings["db"]:
             log.info("Stopped. Run it again to go on from what is stored.")
         raise
     print_leaderboard(board, output)

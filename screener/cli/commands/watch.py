@@ -4,10 +4,12 @@ from typing import Annotated
 from typer import Option
 
 from screener.cli import options
-from screener.core.depth import Depth
+from screener.core.settings import Settings
 
 
+@options.takes_settings
 def watch(
+    settings: Settings,
     config: Annotated[
         Path | None, Option(metavar="FILE", help="Default: ./screener.yaml, if there is one.")
     ] = None,
@@ -30,26 +32,12 @@ def watch(
     every: Annotated[
         str | None, Option(metavar="DURATION", help="Time between polls, such as 30s.")
     ] = None,
-    base: options.BaseOption = None,
-    domain: options.DomainOption = None,
-    depth: Annotated[
-        Depth | None, Option(help="How much of each checkpoint to read. Default: probe.")
-    ] = None,
-    policy: options.PolicyOption = None,
-    reference_text: options.ReferenceTextOption = None,
-    domain_tokens: options.DomainTokensOption = None,
-    input_tensor: options.InputTensorOption = None,
-    output_tensor: options.OutputTensorOption = None,
-    device: Annotated[
-        str | None, Option(help="auto (a GPU only if it is idle), cpu, mps, cuda or cuda:N.")
-    ] = None,
     scheduler: options.SchedulerOption = None,
     listen: Annotated[
         str | None,
         Option(metavar="[HOST:]PORT", help="Serve /healthz, /metrics and the live report."),
     ] = None,
     log_format: Annotated[str | None, Option(metavar="text|json", help="Default: text.")] = None,
-    db: options.DatabaseOption = None,
 ) -> None:
     """Screen checkpoints as they are saved, and alert when one is bad."""
     from screener.daemon.launch import configure, launch
@@ -59,21 +47,7 @@ def watch(
         *({"org": org} for org in orgs or ()),
         *({"repo": repo} for repo in repos or ()),
     ]
-    given = {
-        "watch": sources,
-        "every": every,
-        "base": base,
-        "domain": domain,
-        "depth": depth,
-        "policy": policy,
-        "reference_text": options.domain_files("--reference-text", reference_text),
-        "domain_tokens": options.domain_files("--domain-tokens", domain_tokens),
-        "input_tensor": input_tensor,
-        "output_tensor": output_tensor,
-        "resources": device and {"device": device},
-        "scheduler": scheduler,
-        "listen": listen,
-        "log_format": log_format,
-        "database": db,
-    }
+    given = {**settings, "watch": sources, "every": every, "scheduler": scheduler}
+    given |= {"listen": listen, "log_format": log_format, "database": given.pop("db", None)}
+    given["resources"] = (device := given.pop("device", None)) and {"device": device}
     launch(configure(config, given), once=once, retry=retry)

@@ -134,26 +134,23 @@ class Program:
         scopes = self._scopes.items()
         return json.dumps({scope: {n.key: look_up(n) for n in names} for scope, names in scopes})
 
-    def evaluate(self, inputs: Sequence[str]) -> list[list[Outcome]]:
-        """For each checkpoint, each condition's outcome."""
+    def evaluate(self, inputs: str) -> list[Outcome]:
         try:
-            return self._run(inputs) if inputs else []
+            return self._run(inputs)
         except duckdb.Error as error:
-            if len(inputs) == len(self._conditions) == 1:
-                return [[_first_line(error)]]
+            if len(self._conditions) == 1:
+                return [_first_line(error)]
         # One failing condition must not take the others with it.
-        singles = [program((condition,), self._names) for condition in self._conditions]
-        return [[single.evaluate([one])[0][0] for single in singles] for one in inputs]
+        return [program((one,), self._names).evaluate(inputs)[0] for one in self._conditions]
 
-    def _run(self, inputs: Sequence[str]) -> list[list[Outcome]]:
+    def _run(self, inputs: str) -> list[Outcome]:
         with _lock:
             if self._statement is None:
                 statement = f"conditions_{next(_serial)}"
                 _engine().execute(f"PREPARE {statement} AS {_query(self._conditions, self._names)}")
                 self._statement = statement
-            rows = literal(f"[{','.join(inputs)}]")
-            found = _engine().execute(f"EXECUTE {self._statement}({rows})").fetchall()
-        return [list(outcomes) for outcomes in found]
+            row = literal(f"[{inputs}]")
+            return list(_engine().execute(f"EXECUTE {self._statement}({row})").fetchall()[0])
 
 
 @cache

@@ -56,6 +56,9 @@ def scan_weights(checkpoint: Checkpoint, readings: Readings, threads: int) -> Si
     record_nonfinite(readings, nonfinite)
     readings.record("nonfinite_tensors", sum(map(bool, nonfinite.values())))
 
+    norms = {name: math.sqrt(s.squared_norm) for name, s in scanned.items() if s.tensor.is_float}
+    readings.record_vector("tensor_norm", norms)
+
     digests: dict[str, dict[str, int]] = defaultdict(dict)
     for name, scan in scanned.items():
         digests[scan.tensor.file][name] = scan.digest

@@ -60,7 +60,7 @@ def test_reading_bfloat16_imports_nothing_heavy(tmp_path):
     script = """
 import sys
 from screener.checkpoints.layouts import open_weights
-from screener.sources.directories import local_folder
+from screener.sources.local.directories import local_folder
 assert open_weights(local_folder("."), None, lambda: None).tensors["w"].read(0, 2).sum() == 2
 assert not {"torch", "ml_dtypes", "gguf"} & set(sys.modules)
 """

@@ -4,8 +4,8 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field
 
 from screener.core.depth import Depth
-from screener.core.verdicts import Severity
-from screener.db.timeline import Point
+from screener.core.verdicts import Severity, Verdict
+from screener.judge.timeline import Point
 
 _SEVERITIES, _DEPTHS = list(Severity), list(Depth)
 # A value that sits on its threshold passes this many times in a row by chance once in 32.
@@ -29,7 +29,6 @@ def clears(point: Point, rules: Collection[str], depth: Depth) -> bool:
 class Episode:
     """Bad checkpoints with no lasting proof of health between them."""
 
-    before: Sequence[Point]
     points: list[Point] = field(default_factory=list)
     rules: set[str] = field(default_factory=set)
     depth: Depth = Depth.SAMPLE
@@ -45,7 +44,7 @@ class Episode:
         self.points.append(point)
         self.rules |= rules
         self.unproven |= rules
-        if not point.unreadable:
+        if point.verdict is not Verdict.UNREADABLE:
             self.depth = max(self.depth, point.depth, key=_DEPTHS.index)
 
     def weigh(self, quiet: Point) -> None:
@@ -87,20 +86,6 @@ class Episode:
         )
         return max(self.points[start:], key=lambda p: _SEVERITIES.index(worst(p.fired.values())))
 
-    @property
-    def last_good(self) -> Point | None:
-        """Leaves out what was rolled back, or overwritten unless a commit still holds it."""
-        began_at = self.points[0].written_at
-        later_places = {point.place for point in self.points}
-        for point in reversed(self.before):
-            gone = (point.superseded or point.place in later_places) and not point.commit
-            gone |= point.abandoned_at is not None and point.abandoned_at <= began_at
-            later_places.add(point.place)
-            flagged = broken_rules(point, Severity.WARNING)
-            if not (gone or flagged) and point.depth.reaches(self.depth):
-                return point
-        return None
-
     def left_behind(self, point: Point, rules: set[str]) -> bool:
         """Whether this is a remnant of the trouble, in a run resumed from before it began."""
         recovery = self.recovery
@@ -108,7 +93,7 @@ class Episode:
             recovery is not None
             and rules <= self.rules
             and point.written_at < recovery.written_at
-            and any(recovery.place == bad.place for bad in self.points)
+            and any(recovery.location.key == bad.location.key for bad in self.points)
         )
 
 
@@ -116,7 +101,7 @@ def find_episodes(points: Sequence[Point], threshold: Severity) -> list[Episode]
     """In training order. Only the last can lack a recovery."""
     episodes: list[Episode] = []
     follows_quiet = False
-    for index, point in enumerate(points):
+    for point in points:
         current = episodes[-1] if episodes and episodes[-1].recovery is None else None
         rules = broken_rules(point, threshold)
         if not rules:
@@ -130,7 +115,7 @@ def find_episodes(points: Sequence[Point], threshold: Severity) -> list[Episode]
         if episode is None and episodes and episodes[-1].returns_at(point, rules):
             (episode := episodes[-1]).reopen(point)
         elif episode is None:
-            episodes.append(episode := Episode(points[:index]))
+            episodes.append(episode := Episode())
         elif follows_quiet and episode is current and rules.isdisjoint(episode.unproven):
             # Otherwise an incident that can never be cleared would swallow all later ones.
             episode.fresh_trouble = point

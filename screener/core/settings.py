@@ -1,0 +1,40 @@
+"""How to screen: the one set of options behind the commands, the config file and the API."""
+
+import os
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import Literal, TypedDict
+
+PathArgument = str | os.PathLike[str]
+
+
+class Settings(TypedDict, total=False):
+    """Each means what the command-line option or config key of the same name does."""
+
+    base: PathArgument | Literal[False] | None
+    domain: str | None
+    depth: str | None
+    policy: PathArgument | Sequence[PathArgument]
+    params: Mapping[str, float]
+    reference_text: Mapping[str, PathArgument]
+    domain_tokens: Mapping[str, PathArgument]
+    input_tensor: str | None
+    output_tensor: str | None
+    device: str
+    db: PathArgument | None
+
+
+def database_file(db: PathArgument | None) -> Path | None:
+    """None for a store that lives in memory."""
+    return None if db is None or os.fspath(db) == ":memory:" else at_home(db)
+
+
+def at_home(path: PathArgument) -> Path:
+    return Path(os.path.expanduser(path))  # noqa: PTH111 (pathlib's raises on ~typo)
+
+
+def listed(values: PathArgument | Sequence[PathArgument] | None) -> list[str]:
+    """One name is a list of one, and not of its letters."""
+    if isinstance(values, str | os.PathLike):
+        return [os.fspath(values)]
+    return [os.fspath(value) for value in values or ()]

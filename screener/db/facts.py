@@ -1,0 +1,145 @@
+"""Measurements, stage by stage. They are found by content, and belong to nobody."""
+
+import json
+import math
+from collections import defaultdict
+from collections.abc import Collection, Iterable, Sequence
+from functools import lru_cache
+from typing import Any
+
+from screener.core.depth import Depth
+from screener.db import rows
+from screener.db.database import Connection
+from screener.db.times import from_stored
+from screener.measure.measurement import Description, Signature, Stage
+from screener.measure.readings import Basis, Reading, Readings
+
+_DETAILS = ("stage_readings", "stage_vectors", "stage_digests", "stage_sketches")
+_shared_basis = lru_cache(maxsize=256)(Basis)
+
+
+def find(connection: Connection, fingerprint: str, recipes: Iterable[str]) -> list[Stage]:
+    query = "SELECT id FROM stages WHERE fingerprint = ? AND list_contains(?, recipe) AND reusable"
+    return load(connection, rows.select_ids(connection, query, fingerprint, list(recipes)))
+
+
+def load(connection: Connection, ids: Sequence[int]) -> list[Stage]:
+    """In the order asked for."""
+    if not ids:
+        return []
+    found = details(connection, ids, ids)
+    stages = {}
+    for row in rows.select(connection, f"FROM stages WHERE {rows.among('id', ids)}"):
+        readings, signature = found[row["id"]]
+        readings.unchecked = json.loads(row["unchecked"])
+        stages[row["id"]] = Stage(
+            row["fingerprint"],
+            row["recipe"],
+            Depth(row["depth"]),
+            readings,
+            signature | Signature(row["files_digest"], row["tensors_digest"]),
+            description_from(row["description"]),
+            saved_at=row["saved_at"] and from_stored(row["saved_at"]),
+            **{key: row[key] for key in ("borrowed", "step", "place", "bytes_read")},
+        )
+    return [stages[number] for number in ids]
+
+
+def details(
+    connection: Connection, ids: Collection[int], signed: Collection[int]
+) -> dict[int, tuple[Readings, Signature]]:
+    """Only the ``signed`` come with what is kept for each tensor, which is most of the bytes."""
+    values = rows.details(connection, "stage_readings", "stage_id", ids)
+    wanted = f"NOT by_tensor OR {rows.among('stage_id', signed)}"
+    vectors = rows.details(connection, "stage_vectors", "stage_id", ids, wanted)
+    digests = rows.details(connection, "stage_digests", "stage_id", signed)
+    sketches = rows.details(connection, "stage_sketches", "stage_id", signed)
+    return {
+        number: (
+            Readings(
+                {
+                    metric: Reading(value, _shared_basis(*basis), stderr, evidence)
+                    for _, metric, value, stderr, evidence, *basis in values[number]
+                },
+                vectors={name: _paired(*lists) for name, _, *lists in vectors[number]},
+            ),
+            Signature(
+                tensor_digests={file: _paired(*lists) for file, *lists in digests[number]},
+                sketches={part: tuple(sketch) for part, sketch in sketches[number]},
+            ),
+        )
+        for number in ids
+    }
+
+
+def description_from(text: str) -> Description:
+    fields = json.loads(text)
+    return Description(**fields | {"cosine_histogram": tuple(fields["cosine_histogram"])})
+
+
+def save(connection: Connection, stages: Sequence[Stage]) -> list[int]:
+    """The ids of these stages, which are stored unless equal ones already are."""
+    if not stages:
+        return []
+    query = "SELECT recipe, borrowed, depth, id FROM stages WHERE fingerprint = ? AND reusable"
+    stored = connection.execute(query, [stages[0].fingerprint]).fetchall()
+    known = {tuple(key): number for *key, number in stored}
+    [last] = rows.select_ids(connection, "SELECT coalesce(max(id), 0) FROM stages")
+    ids = []
+    tables: dict[str, list[rows.Row]] = defaultdict(list)
+    for stage in stages:
+        if (number := known.get((stage.recipe, stage.borrowed, stage.depth))) is None:
+            number = last = last + 1
+            for table, made in _rows(number, stage).items():
+                tables[table] += made
+        ids.append(number)
+    for table, made in tables.items():
+        rows.insert(connection, table, made)
+    return ids
+
+
+def delete(connection: Connection, ids: Collection[int]) -> None:
+    rows.delete(connection, "stages", "id", ids)
+    for table in _DETAILS:
+        rows.delete(connection, table, "stage_id", ids)
+
+
+def _rows(number: int, stage: Stage) -> dict[str, list[rows.Row]]:
+    readings, signature, of = stage.readings, stage.signature, {"stage_id": number}
+    plain = ("fingerprint", "recipe", "borrowed", "depth", "step", "saved_at", "place")
+    own = {key: getattr(stage, key) for key in plain} | {
+        "id": number,
+        "reusable": not stage.worth_retrying,
+        "bytes_read": int(stage.bytes_read),
+        "files_digest": signature.files_digest,
+        "tensors_digest": signature.tensors_digest,
+        "description": vars(stage.description),
+        "unchecked": readings.unchecked,
+    }
+    by_tensor = {"by_tensor": stage.depth is Depth.WEIGHTS}
+    return {
+        "stages": [own],
+        "stage_readings": [
+            of
+            | {"ordinal": ordinal, "metric": metric, "value": reading.value}
+            | {"stderr": reading.stderr, "evidence": reading.evidence, **vars(reading.basis)}
+            for ordinal, (metric, reading) in enumerate(readings.values.items())
+        ],
+        "stage_vectors": [
+            of | by_tensor | {"name": name, "labels": list(vector), "vector": list(vector.values())}
+            for name, vector in readings.vectors.items()
+        ],
+        "stage_digests": [
+            of | {"file": file, "tensors": list(digests), "digests": list(digests.values())}
+            for file, digests in signature.tensor_digests.items()
+        ],
+        "stage_sketches": [
+            of | {"part": part, "sketch": list(map(float, sketch))}
+            for part, sketch in signature.sketches.items()
+            if all(map(math.isfinite, sketch))
+        ],
+    }
+
+
+def _paired(labels: list[str], values: list[Any]) -> dict[str, Any]:
+    return dict(zip(labels, values, strict=True))

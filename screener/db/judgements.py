@@ -1,0 +1,181 @@
+"""Writes an owner's rows: first that it has seen a save, and then what it makes of it."""
+
+from collections.abc import Sequence
+from datetime import datetime
+
+from screener.core.order import position_of
+from screener.db import facts, rows
+from screener.db.database import Connection
+from screener.db.owned_run import IN_RUN, OwnedRun
+from screener.db.times import to_stored
+from screener.judge.echoes import part_marks
+from screener.judge.entry import BaseRef, Entry
+from screener.measure.measurement import Measurement
+
+# Nobody can go back to a save on disk once another stands in its place.
+_REPLACE_OTHERS = """
+UPDATE judgements SET superseded = new.superseded, overwritten = new.overwritten
+FROM (
+    SELECT id, if(position = $4, id <> $3, superseded) AS superseded,
+           revision IS NULL AND (if(position = $4, id <> $3, superseded)
+                                 OR position < max(position) OVER ()) AS overwritten
+    FROM judgements WHERE owner = $1 AND place = $2
+) AS new
+WHERE judgements.id = new.id
+    AND (judgements.superseded, judgements.overwritten) <> (new.superseded, new.overwritten)
+RETURNING position
+"""
+_FIRST_COPY = f"""
+SELECT min(position) FROM judgements WHERE {IN_RUN} AND id IN (
+    SELECT result_id FROM derived_readings
+    WHERE metric IN ('duplicate', 'mixed_tensors') AND value > 0)
+"""
+
+
+def record(
+    connection: Connection,
+    owner: str,
+    measurement: Measurement,
+    base: BaseRef,
+    *,
+    context: bool = False,
+    seen_at: datetime | None = None,
+) -> int:
+    """Add a save to the owner's run, or renew it, and mark all that it bears on as stale."""
+    location = measurement.location
+    run = OwnedRun(owner, location.run_key)
+    query = "SELECT id, owner, fingerprint, position, step FROM judgements WHERE place = ?"
+    here = rows.select(connection, query, location.key)
+    same = [row for row in here if row["fingerprint"].partition(".")[0] == measurement.version]
+    own = next((row for row in same if row["owner"] == owner), None)
+    position = position_of(location, measurement.saved_at or connection.now)
+    if location.step is None:  # It keeps the place in line that it had when it was first seen.
+        position = next((row["position"] for row in same if row["step"] is None), position)
+
+    [number] = [own["id"]] if own else rows.select_ids(connection, "SELECT nextval('result_ids')")
+    row = _save_row(measurement, base) | {"id": number, "owner": owner, "position": position}
+    row |= {"context": context, "screened_at": seen_at or connection.now}
+    row |= {"pruned": False, "memory": None}
+    if measurement.stages or measurement.unreadable:  # Or it was read back from this very row.
+        row["stage_ids"] = facts.save(connection, measurement.stages)
+        row["marks"] = sorted(part_marks(measurement.signature))
+    (rows.update if own else rows.insert)(connection, "judgements", [row])
+
+    changed = [position, *([own["position"]] if own else [])]
+    if any(other["owner"] == owner and other is not own for other in here):
+        values = [owner, location.key, number, position]
+        changed += (at for (at,) in connection.execute(_REPLACE_OTHERS, values).fetchall())
+    if len(changed) > 1:  # What it held before may have made another look like a copy.
+        changed += filter(None, connection.execute(_FIRST_COPY, run).fetchall()[0])
+    if mark_stale(connection, run, min(changed)) > 1 or len(changed) > 1 or context:
+        unsettle(connection, run)
+    return number
+
+
+def mark_stale(connection: Connection, run: OwnedRun, position: str) -> int:
+    """From this position on, it is all to be judged again. Returns how many rows that is."""
+    query = f"""
+        UPDATE judgements SET stale_since = coalesce(stale_since, $4)
+        WHERE {IN_RUN} AND position >= $3 AND (NOT superseded OR verdict IS NULL)
+    """
+    return rows.select_ids(connection, query, *run, position, to_stored(connection.now))[0]
+
+
+def unsettle(connection: Connection, run: OwnedRun) -> None:
+    """Its past has changed, so how it stands must be worked out from the start."""
+    connection.execute(f"UPDATE run_states SET steady = false WHERE {IN_RUN} AND steady", run)
+
+
+def revise(connection: Connection, judged: Sequence[tuple[Entry, Entry]]) -> None:
+    """Given entries as stored and as judged since, store the new judgements."""
+    rows.update(connection, "judgements", [_verdict_row(new) for _, new in judged])
+    for table, make_rows in (("judgement_findings", _findings), ("derived_readings", _derived)):
+        made = {new.result.id or 0: (make_rows(old), make_rows(new)) for old, new in judged}
+        changed = {number: (old, new) for number, (old, new) in made.items() if old != new}
+        rows.delete(connection, table, "result_id", (n for n, (old, _) in changed.items() if old))
+        rows.insert(
+            connection,
+            table,
+            (
+                row | {"result_id": number, "ordinal": ordinal}
+                for number, (_, new) in changed.items()
+                for ordinal, row in enumerate(new)
+            ),
+        )
+
+
+def inherit(connection: Connection, run: OwnedRun) -> None:
+    """A watch entry that is renamed or narrowed takes over the run from the one that it replaces.
+
+    Otherwise the run would lose its deleted checkpoints, and its incident would be told again.
+    """
+    query = """
+        SELECT owner FROM run_states WHERE run_key = $2
+        QUALIFY NOT bool_or(owner = $1) OVER ()
+            AND owner IN (SELECT 'watch ' || source FROM sources WHERE NOT active) LIMIT 1
+    """
+    for (retired,) in connection.execute(query, run).fetchall():
+        for table, key in {
+            "judgements": "run_key",
+            "run_states": "run_key",
+            "incidents": "key",
+        }.items():
+            connection.execute(
+                f"UPDATE {table} SET owner = $1 WHERE {key} = $2 AND owner = $3", [*run, retired]
+            )
+
+
+def _save_row(measurement: Measurement, base: BaseRef) -> rows.Row:
+    location = measurement.location
+    plain = ("fingerprint", "recipe", "depth", "unreadable", "saved_at", "borrowed")
+    return {key: getattr(measurement, key) for key in plain} | {
+        "checkpoint": location.name,
+        "place": location.key,
+        "revision": location.commit,
+        "run": location.run,
+        "run_key": location.run_key,
+        "stage": location.stage,
+        "step": location.step,
+        "parameters": measurement.description.parameters,
+        "bytes_read": int(measurement.bytes_read),
+        "files_digest": measurement.signature.files_digest,
+        "tensors_digest": measurement.signature.tensors_digest,
+        "location": vars(location),
+        "description": vars(measurement.description),
+        "unchecked": measurement.readings.unchecked,
+        "base_target": base.target,
+        "base_fingerprint": base.fingerprint,
+        "base_id": base.id,
+        "no_base": base.no_base,
+    }
+
+
+def _verdict_row(entry: Entry) -> rows.Row:
+    result = entry.result
+    return {
+        "id": result.id,
+        "verdict": result.verdict,
+        "base": result.base,
+        "domain": entry.domain,
+        "finished": entry.finished,
+        "last_good": result.last_good,
+        "undecided": dict(result.undecided),
+        "streaks": dict(entry.streaks),
+        "distrusted": sorted(entry.distrusted),
+        "memory": entry.memory,
+        "stale_since": None,
+    }
+
+
+def _findings(entry: Entry) -> list[rows.Row]:
+    return [
+        vars(finding) | {"comparisons": [vars(comparison) for comparison in finding.comparisons]}
+        for finding in entry.result.findings
+    ]
+
+
+def _derived(entry: Entry) -> list[rows.Row]:
+    return [
+        {"metric": metric, "value": reading.value, "evidence": reading.evidence}
+        for metric, reading in entry.derived.items()
+    ]

@@ -1,0 +1,62 @@
+"""How each owner's run stands, and how much judging it is owed."""
+
+from dataclasses import dataclass
+from datetime import datetime
+
+from screener.db.database import Connection
+from screener.db.owned_run import IN_RUN, OwnedRun
+from screener.db.times import from_stored
+from screener.judge.health import Health
+
+
+@dataclass(frozen=True)
+class RunState:
+    criteria: str = ""
+    """The digest of those that it was last judged under."""
+    ended: bool = False
+    steady: bool = False
+    stale: int = 0
+    """How many of its rows wait to be judged."""
+    stale_since: datetime | None = None
+
+
+def load(connection: Connection, owner: str, run_key: str | None = None) -> dict[str, RunState]:
+    """By run: all of the owner's, or one."""
+    these = "owner = $1 AND ($2::VARCHAR IS NULL OR run_key = $2)"
+    query = f"""
+        SELECT run_key, coalesce(criteria, ''), ended IS TRUE, steady IS TRUE, coalesce(stale, 0),
+               since
+        FROM (FROM run_states WHERE {these}) FULL JOIN (
+            SELECT run_key, count(*) AS stale, min(stale_since) AS since
+            FROM judgements WHERE stale_since IS NOT NULL AND {these} GROUP BY run_key
+        ) USING (run_key)
+    """
+    found = connection.execute(query, [owner, run_key]).fetchall()
+    return {
+        key: RunState(criteria, ended, steady, stale, since and from_stored(since))
+        for key, criteria, ended, steady, stale, since in found
+    }
+
+
+def save(
+    connection: Connection, run: OwnedRun, criteria: str, health: Health | None, *, ended: bool
+) -> None:
+    """While it has no ``health``, because judging is under way, it keeps the last that it had."""
+    values: dict[str, object] = {
+        "criteria": criteria,
+        "ended": ended,
+        "steady": bool(health and health.steady),
+    }
+    if health:
+        values |= {"latest_id": health.latest.id, "verdict": health.verdict.value}
+        values |= {"first_bad": health.first_bad, "last_good": health.last_good}
+    numbers = [f"${number}" for number in range(3, 3 + len(values))]
+    settings = ", ".join(f"{column} = {at}" for column, at in zip(values, numbers, strict=True))
+    parameters = [*run, *values.values()]
+    updated = connection.execute(f"UPDATE run_states SET {settings} WHERE {IN_RUN}", parameters)
+    if updated.fetchall() == [(0,)]:
+        connection.execute(
+            f"INSERT INTO run_states (owner, run_key, {', '.join(values)}) "
+            f"VALUES ($1, $2, {', '.join(numbers)})",
+            parameters,
+        )

@@ -1,0 +1,79 @@
+"""The passes over a checkpoint. Each fills in a blank stage, and needs nothing from another."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from screener.checkpoints.checkpoint import Checkpoint
+from screener.checkpoints.config import architecture
+from screener.core.depth import Depth
+from screener.core.errors import ProbeFailedError, UnreadableError
+from screener.core.resources import Resources
+from screener.measure.embeddings.metrics import measure_embeddings
+from screener.measure.faults import check_faults
+from screener.measure.measurement import Description, Signature, Stage
+from screener.measure.probe.prober import Prober
+from screener.measure.readings import Readings
+from screener.measure.recipe import Recipe
+from screener.measure.tensors.scan import scan_weights
+from screener.sources.identity import files_digest
+
+
+@dataclass(frozen=True)
+class Job:
+    checkpoint: Checkpoint
+    recipe: Recipe
+    resources: Resources
+    prober: Prober
+    no_probe: str | None
+    """Why there can be no forward pass."""
+
+
+def _embeddings(job: Job, blank: Stage) -> Stage:
+    checkpoint, files = job.checkpoint, job.checkpoint.weights.files
+    found = measure_embeddings(
+        checkpoint,
+        job.recipe.token_domains,
+        sampled=blank.depth is Depth.SAMPLE,
+        threads=job.resources.thread_count,
+    )
+    check_faults(checkpoint, found.input_sample, found.output_sample, found.readings)
+    description = Description(
+        layout=checkpoint.weights.layout,
+        architecture=architecture(checkpoint.config),
+        parameters=checkpoint.parameters,
+        tokenizer_family=checkpoint.vocabulary.family if checkpoint.vocabulary else None,
+        cosine_histogram=found.cosine_histogram,
+    )
+    # Each file stands for its tensors, which shows a shard of another step with no download.
+    published = {f.name: {f.name: int(f.sha256[:16], 16)} for f in files if f.sha256}
+    signature = Signature(files_digest(files), tensor_digests=published)
+    return replace(blank, readings=found.readings, description=description, signature=signature)
+
+
+def _tensors(job: Job, blank: Stage) -> Stage:
+    readings = Readings()
+    signature = scan_weights(job.checkpoint, readings, job.resources.thread_count)
+    return replace(blank, readings=readings, signature=signature)
+
+
+def _probe(job: Job, blank: Stage) -> Stage:
+    readings, reason = Readings(), job.no_probe
+    if not reason:
+        try:
+            readings = job.prober.run(job.checkpoint, job.recipe.reference)
+            readings.record("probe_failed", 0)
+            return replace(blank, readings=readings)
+        except ProbeFailedError as error:
+            readings.record("probe_failed", 1, evidence=(reason := str(error)))
+        except UnreadableError as error:
+            reason = str(error)
+    readings.skip((m.name for m in job.recipe.metrics if m.depth is Depth.PROBE), reason)
+    return replace(blank, readings=readings, depth=Depth.WEIGHTS)
+
+
+STAGES: dict[Depth, Callable[[Job, Stage], Stage]] = {
+    Depth.SAMPLE: _embeddings,
+    Depth.EMBEDDINGS: _embeddings,
+    Depth.WEIGHTS: _tensors,
+    Depth.PROBE: _probe,
+}

@@ -1,0 +1,176 @@
+"""Screens what was asked for, now: for check, rank, the Python API and the callback."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
+from dataclasses import replace
+from functools import partial
+from typing import NamedTuple, TypeVar
+
+from screener.core.depth import Depth
+from screener.core.errors import GoneError, SourceUnavailableError, TransientError, UnreadableError
+from screener.core.location import Location
+from screener.core.resources import Resources
+from screener.core.settings import Settings, database_file
+from screener.core.verdicts import Verdict
+from screener.db import results, run_states
+from screener.db.database import Database
+from screener.judge.entry import BaseRef, Entry
+from screener.judge.judge import unreadable_finding
+from screener.judge.judgement import Result
+from screener.measure.assembly import unreadable
+from screener.measure.measurement import Measurement
+from screener.measure.measurer import Measurer, Measures
+from screener.screening.history import adopt_history
+from screener.screening.plan import Plan
+from screener.screening.screener import Screener
+from screener.sources.targets import expand
+
+log = logging.getLogger(__name__)
+
+T = TypeVar("T")
+
+CANNOT_READ = (UnreadableError, TransientError, GoneError)
+"""What ends one checkpoint of a batch, and not the batch."""
+
+_MOST_WAITS = 3
+_LONGEST_WAIT = 360.0  # Above the Hub's five-minute quota window; a spent allowance lasts hours.
+
+
+class Entrant(NamedTuple):
+    location: Location
+    fingerprint: str | None = None
+    """If a listing gave it."""
+
+
+class _Recorded(NamedTuple):
+    id: int
+    measurement: Measurement
+    base: BaseRef
+
+
+_Outcome = _Recorded | Result
+Each = Callable[[Callable[[Entrant], _Outcome], Sequence[Entrant]], Iterable[_Outcome]]
+"""Like ``map``, though it may use threads and give the outcomes in any order."""
+
+
+@contextmanager
+def open_one_off(
+    settings: Settings, *, scheduler: str | None = None, default_base: str | None = None
+) -> Iterator["OneOff"]:
+    """Keeps one measurer and one database for as many checkpoints as the block screens."""
+    plan = Plan.load(settings, default_base=default_base)
+    resources = Resources(device=settings.get("device") or Resources.device)
+    with ExitStack() as stack:
+        database = stack.enter_context(closing(Database(database_file(settings.get("db")))))
+        if scheduler:
+            from screener.measure.cluster import ClusterMeasurer
+
+            measurer: Measures = stack.enter_context(ClusterMeasurer(scheduler, resources))
+        else:
+            measurer = stack.enter_context(Measurer(resources))
+        stop = threading.Event()
+        stack.callback(stop.set)
+        yield OneOff(database, measurer, plan, stop)
+
+
+class OneOff:
+    def __init__(
+        self, database: Database, measurer: Measures, plan: Plan, stop: threading.Event
+    ) -> None:
+        self.database, self.measurer, self.plan = database, measurer, plan
+        self.screener = Screener(database, measurer, plan, stop, attempt=self.patiently)
+        self._stop = stop
+        self._waiting = threading.Lock()
+
+    def under(self, settings: Settings) -> "OneOff":
+        """Another command's worth of settings, on the same store and measurer."""
+        return OneOff(self.database, self.measurer, Plan.load(settings), self._stop)
+
+    def screen_targets(self, targets: Iterable[str]) -> list[Result]:
+        """In the order given. A run folder gives each of its checkpoints, oldest first."""
+        found: list[Location | Result] = []
+        for target in targets:
+            try:
+                found += self.patiently(partial(expand, target))
+            except CANNOT_READ as error:
+                found.append(self.failure(target, error))
+        entrants = [Entrant(each) for each in found if isinstance(each, Location)]
+        screened = iter(self.screen(entrants, self._narrated))
+        return [next(screened) if isinstance(each, Location) else each for each in found]
+
+    def screen(self, entrants: Sequence[Entrant], each: Each) -> list[Result]:
+        """Each is stored as it comes, so that an interruption loses nothing finished."""
+        if not entrants:
+            return []
+        earlier = self.screener.recall([entrant.location for entrant in entrants])
+        if self.plan.base:  # It was asked for by name, so going on without it would mislead.
+            base = self.screener.bases.screened(self.plan.base)
+            if base.error and not base.result:
+                raise base.error
+        outcomes = list(each(lambda e: self._take(e, earlier.get(e.location.key)), entrants))
+        recorded = {o.id: (o.measurement, o.base) for o in outcomes if isinstance(o, _Recorded)}
+        adopt_history(self.database, self.plan, recorded)
+        self._judge({measurement.location.run_key for measurement, _ in recorded.values()})
+        with self.database.reading() as connection:
+            judged = {result.id: result for result in results.load(connection, list(recorded))}
+        return [judged[each.id] if isinstance(each, _Recorded) else each for each in outcomes]
+
+    def patiently(self, request: Callable[[], T]) -> T:
+        """Sit out the Hub's rate limit, which a large org will meet, or a full download folder."""
+        clock = self.database.clock
+        for _ in range(_MOST_WAITS):
+            try:
+                return request()
+            except SourceUnavailableError as error:
+                if error.retry_after is None or error.retry_after > _LONGEST_WAIT:
+                    raise
+                resume_at = clock.monotonic() + error.retry_after
+                # One thread waits and says so. By the time the others get the lock, it is over.
+                with self._waiting:
+                    if (seconds := resume_at - clock.monotonic()) > 1:
+                        log.warning("Waiting %.0f s. %s", seconds, error)
+                    if clock.wait(self._stop, seconds):
+                        raise
+        return request()
+
+    def failure(self, place: Location | str, error: Exception) -> Result:
+        """Not stored, since it says nothing about any checkpoint's content."""
+        location = Location("dir", place, place, place, place) if isinstance(place, str) else place
+        measurement = unreadable(location, "", self.plan.recipe, str(error))
+        findings = (unreadable_finding(str(error)),)
+        return Result(measurement, Verdict.UNREADABLE, self.database.clock.now(), findings)
+
+    def _narrated(
+        self, take: Callable[[Entrant], _Outcome], entrants: Sequence[Entrant]
+    ) -> Iterator[_Outcome]:
+        for entrant in entrants:
+            if self.plan.recipe.depth is Depth.PROBE:
+                log.info("Screening %s", entrant.location.name)
+            yield take(entrant)
+
+    def _take(self, entrant: Entrant, earlier: Entry | None) -> _Outcome:
+        try:
+            measurement = self.screener.measure(*entrant, earlier)
+        except CANNOT_READ as error:
+            return self.failure(entrant.location, error)
+        base, _ = self.screener.base_of(measurement)
+        if earlier and (earlier.measurement, earlier.base) == (measurement, base):
+            return _Recorded(earlier.result.id or 0, measurement, base)
+        if self._stop.is_set():  # Its base may have failed on our account.
+            return self.failure(entrant.location, TransientError("It was stopped."))
+        ledger, run_key = self.plan.ledger, measurement.location.run_key
+        with self.database.transaction() as connection:
+            number = ledger.record(connection, measurement, base)
+            if not ledger.should_wait(connection, state := ledger.state(connection, run_key)):
+                ledger.judge(connection, run_key, state)
+        return _Recorded(number, replace(measurement, stages=()), base)
+
+    def _judge(self, run_keys: set[str]) -> None:
+        ledger = self.plan.ledger
+        with self.database.reading() as connection:
+            states = run_states.load(connection, ledger.owner)
+        for run_key in run_keys:
+            if ledger.owes(states[run_key]):
+                ledger.judge_all(self.database, run_key)

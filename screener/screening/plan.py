@@ -1,0 +1,79 @@
+"""Settings with their files read and checked: what to measure, how to judge it, and for whom."""
+
+import os
+import shlex
+from dataclasses import dataclass
+
+from screener.core.depth import Depth
+from screener.core.errors import UsageError
+from screener.core.settings import Settings, at_home, listed
+from screener.core.text import did_you_mean
+from screener.judge.fold import Criteria
+from screener.judge.rules.policy import load_policy
+from screener.measure.recipe import Recipe
+from screener.screening.ledger import Ledger
+from screener.sources.targets import NO_BASE
+
+
+@dataclass(frozen=True)
+class Plan:
+    recipe: Recipe
+    ledger: Ledger
+    base: str | None
+    """The one that was given. With none, each checkpoint's is the one that it names."""
+    compares: bool
+    """Whether checkpoints are held to their base at all."""
+    default_base: str | None = None
+    """What a checkpoint that names no base is taken to name."""
+
+    @classmethod
+    def load(
+        cls, settings: Settings, *, owner: str | None = None, default_base: str | None = None
+    ) -> "Plan":
+        """With no ``owner``, commands that are given the same settings are the same owner."""
+        for key in settings.keys() - Settings.__annotations__.keys():
+            hint = did_you_mean(key, Settings.__annotations__)
+            raise UsageError(f"There is no option {key!r}.{hint}")
+        depth, domain = settings.get("depth") or Depth.PROBE, settings.get("domain")
+        if depth not in list(Depth):
+            raise UsageError(f"{depth!r} is not a depth. Use one of: {', '.join(Depth)}.")
+        texts, tokens = settings.get("reference_text") or {}, settings.get("domain_tokens") or {}
+        recipe = Recipe.load(
+            Depth(depth),
+            reference_text={name: at_home(path) for name, path in texts.items()},
+            domain_tokens={name: at_home(path) for name, path in tokens.items()},
+            input_tensor=settings.get("input_tensor"),
+            output_tensor=settings.get("output_tensor"),
+        )
+        recipe.check_domain(domain)
+        policy = load_policy(listed(settings.get("policy")), settings.get("params"))
+        given = settings.get("base")
+        base = NO_BASE if given is False else given and os.fspath(given)
+        spelled = _spell(settings | {"depth": depth, "base": base or default_base})
+        ledger = Ledger(owner or spelled, Criteria(policy, domain))
+        compares = base != NO_BASE
+        return cls(recipe, ledger, (base or None) if compares else None, compares, default_base)
+
+    def base_target(self, declared: str | None) -> str | None:
+        """The base of a checkpoint that names this one."""
+        return self.base or declared or self.default_base
+
+
+def _spell(settings: Settings) -> str:
+    """As a command line that means the same in any working directory."""
+
+    def anchored(value: object) -> str:
+        path = at_home(str(value))
+        return str(path.absolute() if os.path.exists(path) else value)  # noqa: PTH110
+
+    words = ["--depth", str(settings["depth"])]
+    for key, given in sorted(settings.items()):
+        if key in ("depth", "device", "db") or not given:
+            continue
+        values = given if isinstance(given, list | tuple) else [given]
+        if isinstance(given, dict):
+            values = [f"{name}={anchored(value)}" for name, value in sorted(given.items())]
+        for value in values:
+            is_path = key in ("base", "policy")
+            words += [f"--{key.replace('_', '-')}", anchored(value) if is_path else str(value)]
+    return shlex.join(words)
