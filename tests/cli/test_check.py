@@ -90,7 +90,7 @@ def test_fail_on_warning_widens_the_exit_code(cli, model, tmp_path):
         (["good", "--reference-text", "My Text=a.txt"], 2, "cannot name a domain"),
         (["good", "--reference-text", "law=absent.txt"], 2, "absent.txt"),
         (["good", "--policy", "absent.yaml"], 2, "absent.yaml"),
-        (["good", "--db", "notes.txt"], 3, "screener database"),
+        (["good", "--db", "notes.txt"], 3, "or is no database"),
     ],
 )
 def test_bad_input_gets_one_line(cli, model, tmp_path, arguments, code, words):
