@@ -5,6 +5,7 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import Any
 
 MAX_TOKENS = 2_000_000  # XLM-V, the largest vocabulary we know of, has 0.9 million.
 _MAX_CHARACTERS = 10 * MAX_TOKENS
@@ -44,6 +45,9 @@ class Vocabulary:
     in_use: Mapping[int, str] = field(default_factory=dict)
     """Id → its role, for the tokens that the chat template, padding or the end of text use."""
     spelling: Spelling = Spelling.PLAIN
+    chat_template: str = ""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """What else decides which ids a text gets, as far as the tokenizer's files say."""
 
     def find(self, text: str) -> int | None:
         """The token that decodes to exactly this text (``"7"``, ``" return"``), if there is one.

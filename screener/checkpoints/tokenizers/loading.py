@@ -2,6 +2,7 @@
 
 import threading
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import replace
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -33,6 +34,8 @@ _READERS: Mapping[str, Reader] = {
     "vocab.txt": readers.read_vocab_txt,
 }
 _ROLE_KEYS = {Role.END: "eos_token", Role.START: "bos_token", Role.PADDING: "pad_token"}
+# Any other class builds a pre-tokenizer of its own, and saves it over the file's.
+_PLAIN_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
 _TOKENS_REMEMBERED = 600_000  # Four of Qwen's vocabularies, in about 120 MB.
 
 
@@ -59,18 +62,22 @@ def load_vocabulary(folder: Folder, model_folder: Folder, config: Config) -> Voc
         "eos_token_id"
     )
     declared[Role.END] += stops if isinstance(stops, list) else [stops]
+    stated = {**vocabulary.settings, **{_ROLE_KEYS[r]: p for r, p in named.items() if p}}
+    if settings.get("tokenizer_class") not in _PLAIN_CLASSES:
+        stated.pop("pre_tokenizer", None)
+    vocabulary = replace(vocabulary, settings=stated)
     return with_roles(vocabulary, declared, _chat_template(folder, settings))
 
 
 def _build(
     file: File, read: Reader, listed: Mapping[int, str], specials: frozenset[str]
 ) -> Vocabulary:
-    table, added = read(file)
+    table, added, settings = read(file)
     added = {**listed, **added}
     # Older files name their special tokens without saying which ids those have.
     if unplaced := specials.difference(added.values()):
         added = {token: piece for token, piece in table.items() if piece in unplaced} | added
-    return build_vocabulary(table, added)
+    return replace(build_vocabulary(table, added), settings=settings)
 
 
 # An org's repos share a few tokenizers, and on the Hub a stamp is a hash of the content.

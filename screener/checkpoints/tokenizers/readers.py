@@ -3,11 +3,12 @@
 import base64
 import codecs
 from collections.abc import Mapping
-from typing import NamedTuple, TypeVar
+from typing import Any, NamedTuple, TypeVar
 
 import msgspec
 
 from screener.checkpoints.documents import MAX_TEXT_BYTES, read_bytes, read_text
+from screener.checkpoints.tokenizers import pipeline
 from screener.checkpoints.vocabulary import MAX_TOKENS, spell_bytes
 from screener.sources.files import File
 
@@ -19,6 +20,7 @@ class Pieces(NamedTuple):
 
     table: Mapping[int, str]
     added: Mapping[int, str]
+    settings: Mapping[str, Any] = {}
 
 
 class _AddedToken(msgspec.Struct):
@@ -28,13 +30,21 @@ class _AddedToken(msgspec.Struct):
 
 class _Model(msgspec.Struct):
     vocab: dict[str, int] | list[tuple[str, float]]
+    merges: msgspec.Raw = msgspec.Raw(b"[]")  # Most of the file, and so left unparsed.
+    dropout: float | None = None
+
+
+class _Truncation(msgspec.Struct):
+    max_length: int | None = None
 
 
 class _TokenizerJson(msgspec.Struct):
-    """Leaving out the merges, which are most of the file, lets the parser skip them."""
-
     model: _Model
     added_tokens: list[_AddedToken] = []
+    truncation: _Truncation | None = None
+    normalizer: Any = None
+    pre_tokenizer: Any = None
+    post_processor: Any = None
 
 
 class _TekkenToken(msgspec.Struct):
@@ -58,7 +68,15 @@ def read_tokenizer_json(file: File) -> Pieces:
     document = _decode(file, _TokenizerJson)
     vocab = document.model.vocab
     table = _by_id(vocab) if isinstance(vocab, dict) else dict(enumerate(p for p, _ in vocab))
-    return Pieces(table, {token.id: token.content for token in document.added_tokens})
+    settings = {
+        "merges": pipeline.merges_digest(bytes(document.model.merges)),
+        "dropout": document.model.dropout or None,
+        "normalizer": pipeline.text_steps(document.normalizer),
+        "pre_tokenizer": pipeline.text_steps(document.pre_tokenizer),
+        "wrapping": pipeline.wrapping(document.post_processor),
+        "truncation": document.truncation and document.truncation.max_length,
+    }
+    return Pieces(table, {token.id: token.content for token in document.added_tokens}, settings)
 
 
 def read_vocab_json(file: File) -> Pieces:

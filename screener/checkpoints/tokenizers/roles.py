@@ -23,7 +23,7 @@ def with_roles(
         for token in ids.get(role, ()):
             if type(token) is int and 0 <= token < MAX_TOKENS and token in vocabulary.tokens:
                 in_use.setdefault(token, role)
-    return replace(vocabulary, in_use=in_use)
+    return replace(vocabulary, in_use=in_use, chat_template=chat_template)
 
 
 def _template_tokens(vocabulary: Vocabulary, template: str) -> list[int]:
