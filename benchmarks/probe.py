@@ -3,6 +3,7 @@
 import argparse
 import json
 import math
+import os
 import re
 import shutil
 import tempfile
@@ -55,14 +56,24 @@ def checkpoint_of(model: str | Path) -> Checkpoint:
 
 
 @contextmanager
-def synthetic(shape: Shape) -> Iterator[Path]:
+def synthetic(shape: Shape, keep: Path | None = None, gguf: bool = False) -> Iterator[Path]:
+    """A model's folder, or its GGUF file, in the page cache as it is just after a save."""
+    tokenizer = public_model(MODELS[0]) / "tokenizer.json"
     with tempfile.TemporaryDirectory() as scratch:
-        folder = Path(scratch, "model")
-        write_llama(folder, **shape)
-        shutil.copy(public_model(MODELS[0]) / "tokenizer.json", folder)
-        settings = {"tokenizer_class": "PreTrainedTokenizerFast"}
-        (folder / "tokenizer_config.json").write_text(json.dumps(settings))
-        yield folder
+        path = Path(keep or scratch, "-".join(map(str, shape.values())) + ".gguf" * gguf)
+        if gguf and not path.exists():
+            write_gguf(path, tokenizer, **shape)
+        elif not path.exists():
+            write_llama(path, **shape)
+            shutil.copy(tokenizer, path)
+            settings = {"tokenizer_class": "PreTrainedTokenizerFast"}
+            (path / "tokenizer_config.json").write_text(json.dumps(settings))
+        weights = path if gguf else path / "model.safetensors"
+        with weights.open("rb") as file, memoryview(bytearray(1 << 22)) as buffer:
+            os.fsync(file.fileno())
+            while file.readinto(buffer):
+                pass
+        yield path
 
 
 def watched(command: Sequence[object]) -> tuple[float, float, str]:
@@ -117,11 +128,10 @@ def bare_products(shape: Shape, tokens: int, kind: torch.dtype, device: str) -> 
     return time.perf_counter() - start
 
 
-def llama_perplexity(program: str, shape: Shape, tokens: int) -> tuple[float, float]:
+def llama_perplexity(program: str, model: Path, tokens: int) -> tuple[float, float]:
     """Its own time for the pass, without its start or its loading; and its peak GB."""
     with tempfile.TemporaryDirectory() as scratch:
-        model, text = Path(scratch, "model.gguf"), Path(scratch, "text.txt")
-        write_gguf(model, public_model(MODELS[0]) / "tokenizer.json", **shape)
+        text = Path(scratch, "text.txt")
         text.write_text("\n".join(p for each in REFERENCE.values() for p in each.passages))
         chunks = tokens // LLAMA_CONTEXT
         batch = chunks * LLAMA_CONTEXT  # One batch, which is its fastest.
@@ -133,27 +143,35 @@ def llama_perplexity(program: str, shape: Shape, tokens: int) -> tuple[float, fl
     return float(found[1]), peak
 
 
+def shape_of(options: argparse.Namespace) -> Shape:
+    return SHAPES[options.shape] | ({"layers": options.layers} if options.layers else {})
+
+
 def speed(options: argparse.Namespace) -> None:
-    shape = SHAPES[options.shape] | ({"layers": options.layers} if options.layers else {})
-    rows = []
-    with synthetic(shape) as folder:
-        if not options.pass_only:
-            shallow, peak = check(folder, "weights", options.device)
-            rows.append(["`check --depth weights`", f"{shallow:.1f}", "", f"{peak:.2f}"])
-            deep, peak = check(folder, "probe", options.device)
-            ratio = f"{deep / shallow:.2f} × depth `weights`"
-            rows.append(["`check`", f"{deep:.1f}", ratio, f"{peak:.2f}"])
+    shape = shape_of(options)
+    with synthetic(shape, options.keep) as folder:
         ours, tokens, hardware = timed_pass(folder, options.device)
     kind = torch.bfloat16 if hardware.endswith("bfloat16") else torch.float32
     bare = bare_products(shape, tokens, kind, options.device)
-    rows.append(["Bare products", f"{bare:.1f}", "", ""])
-    rows.append(["The pass", f"{ours:.1f}", f"{ours / bare:.2f} × bare products", ""])
+    rows = [["Bare products", f"{bare:.1f}", ""], ["The pass", f"{ours:.1f}", f"{ours / bare:.2f}"]]
     if options.llama_perplexity:
-        theirs, peak = llama_perplexity(options.llama_perplexity, shape, tokens)
-        ratio = f"{theirs / ours:.2f} × the pass"
-        rows.append(["`llama-perplexity`", f"{theirs:.1f}", ratio, f"{peak:.2f}"])
+        with synthetic(shape, options.keep, gguf=True) as model:
+            theirs, peak = llama_perplexity(options.llama_perplexity, model, tokens)
+        rows.append(
+            [f"`llama-perplexity`, in {peak:.1f} GB", f"{theirs:.1f}", f"{theirs / ours:.2f}"]
+        )
     title = f"{options.shape}, {shape['layers']} layers, {tokens:,} tokens ({hardware})"
-    print_table([title, "Seconds", "Ratio", "Peak GB"], rows)
+    print_table([title, "Seconds", "Times the row above"], rows)
+
+
+def commands(options: argparse.Namespace) -> None:
+    with synthetic(shape_of(options), options.keep) as folder:
+        costs = {depth: check(folder, depth, options.device) for depth in ("weights", "probe")}
+    rows = (
+        [depth, f"{seconds:.1f}", f"{seconds / costs['weights'][0]:.2f}", f"{peak:.2f}"]
+        for depth, (seconds, peak) in costs.items()
+    )
+    print_table(["`check --depth`", "Seconds", "Ratio", "Peak GB"], rows)
 
 
 def memory(options: argparse.Namespace) -> None:
@@ -202,15 +220,15 @@ def architectures(_: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    modes = {mode.__name__: mode for mode in (speed, memory, precision, architectures)}
+    modes = {mode.__name__: mode for mode in (speed, commands, memory, precision, architectures)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("mode", choices=modes)
     parser.add_argument("models", nargs="*", help="precision: Hub names or folders")
     parser.add_argument("--device", default="cpu")
     parser.add_argument("--tokens", type=int, help="precision: less than all of the text")
-    parser.add_argument("--shape", choices=SHAPES, default="7B", help="speed: 7B is 14 GB")
-    parser.add_argument("--layers", type=int, help="speed: fewer than the shape has")
-    parser.add_argument("--pass-only", action="store_true", help="speed: no whole commands")
+    parser.add_argument("--shape", choices=SHAPES, default="7B", help="7B takes 14 GB of disk")
+    parser.add_argument("--layers", type=int, help="fewer than the shape has")
+    parser.add_argument("--keep", type=Path, metavar="FOLDER", help="for the models, to reuse them")
     parser.add_argument("--llama-perplexity", metavar="PROGRAM", help="speed: llama.cpp's")
     options = parser.parse_args()
     modes[options.mode](options)

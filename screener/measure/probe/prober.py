@@ -30,9 +30,10 @@ _DEFAULTS = {
     # Idle threads would spin, which beside a training job nearly doubles a probe's time.
     "OMP_WAIT_POLICY": "PASSIVE",
     # glibc would hand each large block back to the kernel, and fault it in again a layer later.
-    "MALLOC_MMAP_MAX_": "0",
-    "MALLOC_TRIM_THRESHOLD_": str(1 << 30),
-    "MALLOC_ARENA_MAX": "1",
+    "GLIBC_TUNABLES": ":".join(
+        f"glibc.malloc.{setting}"
+        for setting in ("mmap_max=0", f"trim_threshold={1 << 30}", "arena_max=1", "hugetlb=1")
+    ),
 }
 _SETTINGS = {
     "HF_HUB_OFFLINE": "1",
