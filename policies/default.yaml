@@ -57,8 +57,10 @@ rules:
   - name: regressed
     severity: warning
     when: >-
-      now.bits_per_byte_prose > params.regression_ratio * best.bits_per_byte_prose
-      OR coalesce(now.bits_per_byte_prose > params.slip_ratio * recent.bits_per_byte_prose, false)
+      now.bits_per_byte_prose / best.bits_per_byte_prose
+        > greatest(params.regression_ratio, 1 + noise.bits_per_byte_prose)
+      OR coalesce(now.bits_per_byte_prose / recent.bits_per_byte_prose
+        > greatest(params.slip_ratio, 1 + noise.bits_per_byte_prose), false)
     unless: [collapsed, degraded, forgetting, expected_forgetting]
     message: >-
       Prose loss has risen to {now.bits_per_byte_prose:.3f} bits per byte, from a best of
@@ -71,8 +73,10 @@ rules:
   - name: expected_forgetting
     severity: notice
     when: >-
-      (now.bits_per_byte_prose > params.regression_ratio * best.bits_per_byte_prose
-        OR coalesce(now.bits_per_byte_prose > params.slip_ratio * recent.bits_per_byte_prose, false))
+      (now.bits_per_byte_prose / best.bits_per_byte_prose
+          > greatest(params.regression_ratio, 1 + noise.bits_per_byte_prose)
+        OR coalesce(now.bits_per_byte_prose / recent.bits_per_byte_prose
+          > greatest(params.slip_ratio, 1 + noise.bits_per_byte_prose), false))
       AND now.bits_per_byte_prose <= params.forgetting_allowance * best.bits_per_byte_prose
       AND (now.domain_loss <= params.domain_slack * best.domain_loss
         OR now.domain_loss < (1 - params.adaptation_target) * base.domain_loss)
@@ -86,8 +90,10 @@ rules:
   - name: forgetting
     severity: warning
     when: >-
-      (now.bits_per_byte_prose > params.regression_ratio * best.bits_per_byte_prose
-        OR coalesce(now.bits_per_byte_prose > params.slip_ratio * recent.bits_per_byte_prose, false))
+      (now.bits_per_byte_prose / best.bits_per_byte_prose
+          > greatest(params.regression_ratio, 1 + noise.bits_per_byte_prose)
+        OR coalesce(now.bits_per_byte_prose / recent.bits_per_byte_prose
+          > greatest(params.slip_ratio, 1 + noise.bits_per_byte_prose), false))
       AND (coalesce(now.domain_loss <= params.domain_slack * best.domain_loss, false)
         OR coalesce(now.domain_loss < (1 - params.adaptation_target) * base.domain_loss, false)
         OR coalesce(now.bits_per_byte_math <= params.domain_slack * best.bits_per_byte_math, false)
@@ -103,7 +109,7 @@ rules:
 
   - name: domain_regressed
     severity: warning
-    when: now.domain_loss > params.regression_ratio * best.domain_loss
+    when: now.domain_loss / best.domain_loss > greatest(params.regression_ratio, 1 + noise.domain_loss)
     unless: [collapsed, degraded]
     message: >-
       {now.domain} loss has risen to {now.domain_loss:.3f} bits per byte, from a best of

@@ -84,6 +84,10 @@ OutputTensorOption = Annotated[
     str | None,
     Option("--output-tensor", metavar="NAME", help="The output head, if its name is unusual."),
 ]
+ProbeTokensOption = Annotated[
+    int | None,
+    Option("--probe-tokens", metavar="N", help="Tokens for each forward pass. Default: by size."),
+]
 SchedulerOption = Annotated[
     str | None,
     Option("--scheduler", metavar="ADDRESS", help="Measure on this Dask cluster's workers."),
@@ -112,6 +116,7 @@ _SETTINGS = {
     "domain_tokens": DomainTokensOption,
     "input_tensor": InputTensorOption,
     "output_tensor": OutputTensorOption,
+    "probe_tokens": ProbeTokensOption,
     "device": Annotated[str | None, _DEVICE],
     "db": DatabaseOption,
 }

@@ -20,6 +20,7 @@ class Settings(TypedDict, total=False):
     domain_tokens: Mapping[str, PathArgument]
     input_tensor: str | None
     output_tensor: str | None
+    probe_tokens: int | None
     device: str
     db: PathArgument | None
 

@@ -96,6 +96,7 @@ class EntryKeys(_Keys):
     domain_tokens: dict[Domain, FilePath] = Field(default_factory=dict)
     input_tensor: Text | None = None
     output_tensor: Text | None = None
+    probe_tokens: Annotated[Whole, Field(ge=1)] | None = None
     channel: Text | None = None
     min_severity: Severity = Severity.WARNING
     every: Duration | None = None

@@ -119,7 +119,8 @@ class JobRunner:
             raise ChangedError(f"{job.location.name} changed while it was being read.")
         if measurement.maybe_unfinished:
             self._wait_until_at_rest(job, watch)
-        outcome = _Outcome(measurement, self._base_of(job, watch, screener, measurement))
+        base = self._base_of(job, watch, screener, measurement)
+        outcome = _Outcome(screener.look_closer(measurement, base), base)
         if measurement.worth_retrying:
             probe = measurement.readings.values.get("probe_failed")
             self._count_failure(job, measurement.unreadable or (probe.evidence if probe else ""))

@@ -44,7 +44,7 @@ def past_of(connection: Connection, run: OwnedRun, entry: Entry) -> list[Entry]:
     if not before:
         return []
     [row] = rows.select(connection, "SELECT memory FROM judgements WHERE id = ?", *before)
-    memory = Memory(*json.loads(row["memory"]))
+    memory = Memory(*json.loads(row["memory"] or "[[], []]"))  # It may have yet to be judged.
     return list(read(connection, [*memory.far, *memory.near], signed=memory.near))
 
 

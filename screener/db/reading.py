@@ -10,7 +10,7 @@ from screener.core.verdicts import Severity, Verdict
 from screener.db import facts, rows
 from screener.db.database import Connection
 from screener.db.times import from_stored
-from screener.judge.entry import BaseRef, Entry, Memory
+from screener.judge.entry import BaseRef, Entry, Memory, noise_in
 from screener.judge.judgement import Comparison, Finding, Result
 from screener.measure.measurement import Measurement, Signature
 from screener.measure.readings import Reading, Readings
@@ -55,19 +55,21 @@ def _read_page(connection: Connection, ids: Sequence[int], signed: set[int]) -> 
 def _entry(
     row: rows.Row, measurement: Measurement, derived: list[Any], findings: list[Any]
 ) -> Entry:
+    values = {metric: Reading(value, evidence=text) for _, metric, value, text in derived}
     result = Result(
         measurement,
         Verdict(row["verdict"] or Verdict.OK),  # Only a fold reads one that has none yet.
         from_stored(row["screened_at"]),
         tuple(_finding(*finding[1:]) for finding in findings),
         json.loads(row["undecided"]),
+        noise=noise_in(values),
         **{key: row[key] for key in ("base", "last_good", "id", "owner")},
     )
     return Entry(
         result,
         row["position"],
         BaseRef(row["base_target"], row["base_fingerprint"], row["base_id"], row["no_base"]),
-        derived={metric: Reading(value, evidence=text) for _, metric, value, text in derived},
+        derived=values,
         streaks=json.loads(row["streaks"]),
         held_back=frozenset(json.loads(row["distrusted"])),
         memory=row["memory"] and Memory(*json.loads(row["memory"])),

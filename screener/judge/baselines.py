@@ -1,7 +1,7 @@
 """What a run's earlier checkpoints offer a rule, built up one position at a time."""
 
 from collections import deque
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Iterable, Sequence
 from statistics import median
 from typing import NamedTuple
 
@@ -23,7 +23,7 @@ class Baseline(NamedTuple):
     reading: Reading
     checkpoint: str
     measurement: Measurement | None = None
-    """Whose value it is, unless it is a median."""
+    """Whose value it is; for a median, whose is nearest to it."""
 
 
 class _Position(NamedTuple):
@@ -97,16 +97,30 @@ class Baselines:
         good = max(found, key=lambda entry: (entry.position, _weight(entry)), default=None)
         return good.measurement.location.label if good else None
 
-    def recent(self, series: _Series) -> Baseline | None:
-        """The window's median. A level that was flagged for the whole window becomes the norm."""
-        found = [p.trusted[series] for p in self._window if series in p.trusted]
+    def recent(self, metric: str, align: Callable[[Baseline], Baseline | None]) -> Baseline | None:
+        """The window's median. A level that was flagged for the whole window becomes the norm.
+
+        ``align`` makes a value comparable with the subject's, if it can.
+        """
+
+        def found_in(tables: Iterable[dict[_Series, Baseline]]) -> list[Baseline]:
+            each = (aligned(table, metric, align) for table in tables)
+            return [baselines[-1] for baselines in each if baselines]
+
+        found = found_in(p.trusted for p in self._window)
         if not found and len(self._window) == WINDOW:
-            found = [p.flagged[series] for p in self._window if series in p.flagged]
+            found = found_in(p.flagged for p in self._window)
         if len(found) <= 1:
             return found[0] if found else None
         middle = median(baseline.reading.value for baseline in found)
+        nearest = min(found, key=lambda baseline: abs(baseline.reading.value - middle))
         span = f"the median of {len(found)} up to {found[-1].checkpoint}"
-        return Baseline(Reading(middle, series[1]), span)
+        return Baseline(Reading(middle, nearest.reading.basis), span, nearest.measurement)
+
+    def levels(self, series: _Series) -> list[float]:
+        """The window's values, oldest first, with those that drew no more than a warning."""
+        found = (p.trusted.get(series) or p.flagged.get(series) for p in self._window if p.sound)
+        return [baseline.reading.value for baseline in found if baseline]
 
     @property
     def empty(self) -> bool:
@@ -138,6 +152,13 @@ class Baselines:
             self.lowest[series], self._holders["lowest", series] = baseline, entries
         if value >= self.highest.get(series, baseline).reading.value:
             self.highest[series], self._holders["highest", series] = baseline, entries
+
+
+def aligned(
+    table: dict[_Series, Baseline], metric: str, align: Callable[[Baseline], Baseline | None]
+) -> list[Baseline]:
+    """Those of a metric's series that can be compared with the subject's value."""
+    return [found for key, each in table.items() if key[0] == metric and (found := align(each))]
 
 
 def _weight(entry: Entry) -> tuple[int, int]:

@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from screener.core.verdicts import Severity, Verdict
 from screener.judge.judgement import Result
+from screener.judge.rules.names import NOISE
 from screener.measure.measurement import Measurement
 from screener.measure.readings import Reading
 
@@ -48,6 +49,8 @@ class Entry:
     """Rule → checkpoints in a row for which its condition has held, if it asks for several."""
     held_back: frozenset[str] = frozenset()
     """Metrics that are in doubt although no finding rests on them."""
+    doubts: tuple[Measurement, ...] = ()
+    """Baselines whose paired errors leave the verdict open. Found only on request."""
     memory: Memory | None = None
     """Once it had been taken in. None until it has been judged as it now stands."""
     superseded: bool = False
@@ -90,3 +93,8 @@ class Entry:
             if finding.severity is not Severity.NOTICE
             for comparison in finding.comparisons
         )
+
+
+def noise_in(derived: Mapping[str, Reading]) -> dict[str, float]:
+    named = ((*name.partition("."), reading) for name, reading in derived.items())
+    return {metric: reading.value for scope, _, metric, reading in named if scope == NOISE}

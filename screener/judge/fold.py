@@ -56,9 +56,16 @@ class Outline:
 class Fold:
     """Follows one line of a run. ``past`` is what the `Memory` of the row before it names."""
 
-    def __init__(self, criteria: Criteria, outline: Outline, past: Iterable[Entry] = ()) -> None:
+    def __init__(
+        self,
+        criteria: Criteria,
+        outline: Outline,
+        past: Iterable[Entry] = (),
+        *,
+        doubting: bool = False,
+    ) -> None:
         self._criteria, self._outline = criteria, outline
-        self._judge = Judge(criteria.policy, outline.echoes)
+        self._judge = Judge(criteria.policy, outline.echoes, doubting=doubting)
         self._baselines = Baselines(criteria.followed_metrics)
         # A base is judged alone, so that nothing that was ever said of it can sway this run.
         alone = Criteria(criteria.policy)

@@ -8,22 +8,25 @@ from screener.judge import base as bases
 from screener.judge.baselines import Baselines
 from screener.judge.copies import copies
 from screener.judge.echoes import Echoes
-from screener.judge.entry import Entry
+from screener.judge.entry import Entry, noise_in
 from screener.judge.evaluation import Evaluator
 from screener.judge.judgement import Finding, Result
 from screener.judge.movement import movements
+from screener.judge.pairing import STANDARD_ERRORS
 from screener.judge.rules import messages
 from screener.judge.rules.conditions import Outcome
-from screener.judge.rules.names import COPIES, Name
+from screener.judge.rules.names import BASELINES, COPIES, Name
 from screener.judge.rules.policy import Policy
 from screener.judge.rules.rule import Rule
 from screener.judge.subject import Subject
+from screener.measure.measurement import Measurement
 
 _MOST_SEVERE_FIRST = list(reversed(Severity))
 
 
 class Judge:
-    def __init__(self, policy: Policy, echoes: Echoes) -> None:
+    def __init__(self, policy: Policy, echoes: Echoes, *, doubting: bool = False) -> None:
+        self._doubting = doubting
         self._policy = policy
         self._echoes = echoes
         self._evaluator = Evaluator(policy.rules)
@@ -47,7 +50,23 @@ class Judge:
         derived = movements(measurement, baselines.anchors, fair.measurement)
         derived |= copies(entry, baselines.neighbours(), self._echoes)
         entry = replace(entry, result=blank, derived=derived)
-        return self._decide(Subject(entry, baselines, fair, finished, self._policy.params))
+        subject = Subject(entry, baselines, fair, finished, self._policy.params)
+        subject = replace(subject, entry=replace(entry, derived=derived | subject.noise()))
+        judged = self._decide(subject)
+        return replace(judged, doubts=self._doubts(subject, judged)) if self._doubting else judged
+
+    def _doubts(self, subject: Subject, judged: Entry) -> tuple[Measurement, ...]:
+        """The baselines that would give another verdict, if moved within their paired errors."""
+        doubts = {}
+        for name in self._policy.names:
+            if name.is_metric and name.scope in BASELINES and (pairing := subject.pairing(name)):
+                for sign in (-1, 1):
+                    factor = 1 + sign * STANDARD_ERRORS * pairing.stderr
+                    leaning = replace(subject, leaning={(name.scope, subject.metric(name)): factor})
+                    differs = self._decide(leaning).result.verdict is not judged.result.verdict
+                    if differs and (source := subject.source(name)):
+                        doubts[source.fingerprint] = source
+        return tuple(doubts.values())
 
     def _decide(self, subject: Subject) -> Entry:
         outcomes = self._evaluator.outcomes(subject)
@@ -65,6 +84,7 @@ class Judge:
             verdict=_verdict(findings),
             findings=tuple(findings),
             undecided=self._undecided(outcomes, ripe, subject),
+            noise=noise_in(subject.entry.derived),
         )
         held_back = _held_back(holding, ripe, subject)
         return replace(subject.entry, result=result, streaks=streaks, held_back=held_back)

@@ -7,6 +7,7 @@ from typing import Any
 
 from screener.core.depth import Depth
 from screener.core.verdicts import Severity, Verdict
+from screener.judge.pairing import STANDARD_ERRORS, kept_by_passage
 from screener.measure.geometry.capacity import epsilon_class
 from screener.measure.measurement import Measurement
 from screener.measure.metrics.catalog import STDERR
@@ -53,6 +54,28 @@ class Result:
     """Its row in the store."""
     owner: str | None = None
     """Whose verdict it is: a watch entry's, or that of a command with these options."""
+    noise: Mapping[str, float] = field(default_factory=dict)
+    """Metric → the smallest relative change from its baselines that could be told from noise."""
+
+    @property
+    def probe(self) -> dict[str, Any] | None:
+        """What the forward pass used and could see. With no baseline to pair with, the smallest
+        change is against a figure from other text."""
+        values = self.measurement.readings.values
+        if (used := values.get("probe_tokens")) is None:
+            return None
+        device, _, precision = used.evidence.rpartition(", ")
+        alone = {
+            metric: STANDARD_ERRORS * stderr / values[metric].value
+            for metric in kept_by_passage(self.measurement)
+            if (stderr := values[metric].stderr) and values[metric].value
+        }
+        return {
+            "device": device,
+            "precision": precision,
+            "tokens": int(used.value),
+            "smallest_change": alone | dict(self.noise),
+        }
 
     @property
     def checkpoint(self) -> str:
@@ -108,6 +131,7 @@ class Result:
             "metrics": self.metrics,
             "input_epsilon_class": self.epsilon_class("input"),
             "output_epsilon_class": self.epsilon_class("output"),
+            "probe": self.probe,
             "unchecked": self.unchecked,
             "findings": [asdict(finding) for finding in self.findings],
             "undecided": dict(self.undecided),

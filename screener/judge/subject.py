@@ -1,20 +1,24 @@
 """One checkpoint as a rule sees it: each name's value, or the reason that it has none."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
 
 from screener.core.depth import Depth
 from screener.judge.base import Base
-from screener.judge.baselines import Baseline, Baselines
+from screener.judge.baselines import Baseline, Baselines, aligned
 from screener.judge.entry import Entry
 from screener.judge.judgement import Comparison
+from screener.judge.pairing import Pairing, kept_by_passage, noise, pair, pair_closely
 from screener.judge.rules import names
 from screener.judge.rules.conditions import Value
-from screener.judge.rules.names import BASELINES, Name
+from screener.judge.rules.names import BASELINES, NOISE, Name
 from screener.measure.measurement import Measurement
 from screener.measure.metrics.catalog import STDERR
 from screener.measure.readings import Basis, Reading
 
+# Harm to one passage, or a run that is wild throughout, must not pass for noise.
+_MOST_NOISE = 0.15
 _DIFFERENCES = {
     "version": "metric version",
     "reference": "reference text or token list",
@@ -30,10 +34,15 @@ class Subject:
     base: Base
     finished: bool
     params: Mapping[str, float]
+    leaning: Mapping[tuple[str, str], float] = field(default_factory=dict)
+    """Scope and metric → a factor for that baseline, to see whether the verdict would hold."""
 
     def value(self, name: Name) -> Value:
         if name.scope == "params":
             return self.params[name.key]
+        if name.scope == NOISE:
+            found_noise = self._values.get(str(Name(NOISE, self.metric(name))))
+            return min(found_noise.value, _MOST_NOISE) if found_noise else 0.0
         if not name.is_metric:
             return self._fact(name)
         scope = "now" if name.scope == "evidence" else name.scope
@@ -72,7 +81,7 @@ class Subject:
             metric = self.metric(name)
             if metric not in self._values:
                 return f"{metric}: {self._why_unmeasured(metric)}"
-            scopes = {other.scope for other in used if other.key == name.key} - {"now"}
+            scopes = {other.scope for other in used if other.key == name.key} - {"now", NOISE}
             if scopes and not any(self._find(scope, metric) for scope in scopes):
                 return self._why_no_baseline(scopes, metric)
         for name in metrics:
@@ -84,30 +93,69 @@ class Subject:
     def _values(self) -> dict[str, Reading]:
         return self.entry.values
 
+    def noise(self) -> dict[str, Reading]:
+        """The smallest telling change of each metric that can be paired with a baseline."""
+        found = {}
+        for metric in kept_by_passage(self.entry.measurement):
+            if pairing := self.pairing(Name("best", metric)):
+                levels = self.baselines.levels((metric, self._values[metric].basis))
+                found[str(Name(NOISE, metric))] = Reading(noise(pairing, levels))
+        return found
+
+    def pairing(self, name: Name) -> Pairing | None:
+        own, other, metric = self.entry.measurement, self.source(name), self.metric(name)
+        return pair_closely(own, other, metric) or pair(own, other, metric)
+
+    def source(self, name: Name) -> Measurement | None:
+        """The checkpoint behind a baseline's name."""
+        found = self._baseline(name.scope, self.metric(name))
+        return found.measurement if found else None
+
     def _find(self, scope: str, metric: str) -> Baseline | None:
         own = self._values.get(metric)
         if scope == "now":
             return Baseline(own, self.entry.result.checkpoint) if own else None
+        found = self._baseline(scope, metric)
+        if own is None or found is None:
+            return found
+        closely = pair_closely(self.entry.measurement, found.measurement, metric)
+        value = own.value * closely.ratio if closely else found.reading.value
+        value *= self.leaning.get((scope, metric), 1)
+        return found._replace(reading=replace(found.reading, value=value))
+
+    def _baseline(self, scope: str, metric: str) -> Baseline | None:
+        baselines, align = self.baselines, partial(self._align, metric)
         if scope == "base":
             return self._of_base(metric)
-        series = metric, own.basis if own else self.baselines.bases.get(metric, Basis())
-        if scope == "previous":
-            return self.baselines.latest.get(series)
         if scope == "recent":
-            return self.baselines.recent(series)
+            return baselines.recent(metric, align)
+        if scope == "previous":
+            latest = baselines.latest.get((metric, baselines.bases.get(metric, Basis())))
+            candidates = aligned(baselines.latest, metric, align)
+            return (latest and align(latest)) or (candidates[-1] if candidates else None)
         lowest = scope == "best" and names.better(metric) == "lower"
-        extremes = self.baselines.lowest if lowest else self.baselines.highest
-        retired = self.base.caveat or self.baselines.afresh
-        found = filter(None, [extremes.get(series), None if retired else self._of_base(metric)])
+        extremes = aligned(baselines.lowest if lowest else baselines.highest, metric, align)
+        retired = self.base.caveat or baselines.afresh
+        found = filter(None, [*extremes, None if retired else self._of_base(metric)])
         return (min if lowest else max)(found, key=lambda b: b.reading.value, default=None)
 
+    def _align(self, metric: str, baseline: Baseline) -> Baseline | None:
+        """One that read other passages is scaled to this checkpoint's, by those that they share."""
+        own, theirs = self._values.get(metric), baseline.reading.basis
+        if theirs == (own.basis if own else self.baselines.bases.get(metric, Basis())):
+            return baseline
+        if own is None or replace(theirs, reference=own.basis.reference) != own.basis:
+            return None
+        pairing = pair(self.entry.measurement, baseline.measurement, metric)
+        return pairing and baseline._replace(reading=Reading(own.value * pairing.ratio, own.basis))
+
     def _of_base(self, metric: str) -> Baseline | None:
-        base, own = self.base.measurement, self._values.get(metric)
+        base = self.base.measurement
         if base is None or (self.base.other_model and not metric.startswith("bits_per_byte_")):
             return None
         theirs = base.readings.values.get(metric)
-        comparable = theirs is not None and (own is None or own.basis == theirs.basis)
-        return Baseline(theirs, base.location.name, base) if theirs and comparable else None
+        found = Baseline(theirs, base.location.name, base) if theirs else None
+        return self._align(metric, found) if found and metric in self._values else found
 
     def _fact(self, name: Name) -> Value:
         if name.scope == "now":
@@ -169,9 +217,9 @@ class Subject:
     def _difference(self, metric: str, theirs: Basis) -> str:
         ours = self._values[metric].basis
         return " and ".join(
-            _DIFFERENCES[field.name]
-            for field in fields(Basis)
-            if getattr(ours, field.name) != getattr(theirs, field.name)
+            _DIFFERENCES[part.name]
+            for part in fields(Basis)
+            if getattr(ours, part.name) != getattr(theirs, part.name)
         )
 
 

@@ -24,6 +24,8 @@ class Recipe:
     reference: Mapping[str, ReferenceText] = field(default_factory=dict)
     input_tensor: str | None = None
     output_tensor: str | None = None
+    probe_tokens: int | None = None
+    """Without it, the budget follows from the model's size."""
 
     @classmethod
     def load(
@@ -34,6 +36,7 @@ class Recipe:
         domain_tokens: Mapping[str, Path] | None = None,
         input_tensor: str | None = None,
         output_tensor: str | None = None,
+        probe_tokens: int | None = None,
     ) -> "Recipe":
         """The built-in domains, with the user's files added to them or put in their place."""
         reference_text, domain_tokens = reference_text or {}, domain_tokens or {}
@@ -42,7 +45,12 @@ class Recipe:
         users = {domain: load_token_domain(path) for domain, path in domain_tokens.items()}
         wants_text = depth is Depth.PROBE or reference_text
         reference = load_reference(reference_text) if wants_text else {}
-        return cls(depth, BUILT_IN_DOMAINS | users, reference, input_tensor, output_tensor)
+        if probe_tokens is not None and (type(probe_tokens) is not int or probe_tokens < 1):
+            raise UsageError(
+                f"The probe cannot read {probe_tokens!r} tokens. Give a count above 0."
+            )
+        domains = BUILT_IN_DOMAINS | users
+        return cls(depth, domains, reference, input_tensor, output_tensor, probe_tokens)
 
     @cached_property
     def metrics(self) -> list[Metric]:
@@ -64,21 +72,24 @@ class Recipe:
         inputs = {
             first: {name: domain.digest for name, domain in self.token_domains.items()},
             Depth.WEIGHTS: {},
-            Depth.PROBE: {name: text.digest for name, text in self.reference.items()},
+            Depth.PROBE: [
+                {d: text.digest for d, text in self.reference.items()},
+                self.probe_tokens,
+            ],
         }
         versions: dict[Depth, dict[str, int]] = {depth: {} for depth in inputs}
         for metric in catalog.METRICS:
             versions.get(metric.depth, versions[first])[metric.name] = metric.version
         return {
-            depth: _digest(depth, given, versions[depth], self.input_tensor, self.output_tensor)
+            depth: digest_of(depth, given, versions[depth], self.input_tensor, self.output_tensor)
             for depth, given in inputs.items()
             if self.depth.reaches(depth)
         }
 
     @cached_property
     def digest(self) -> str:
-        return _digest(self.stages)
+        return digest_of(self.stages)
 
 
-def _digest(*parts: object) -> str:
+def digest_of(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()[:16]

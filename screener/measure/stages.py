@@ -60,7 +60,7 @@ def _probe(job: Job, blank: Stage) -> Stage:
     readings, reason = Readings(), job.no_probe
     if not reason:
         try:
-            readings = job.prober.run(job.checkpoint, job.recipe.reference)
+            readings = job.prober.run(job.checkpoint, job.recipe.reference, job.recipe.probe_tokens)
             readings.record("probe_failed", 0)
             return replace(blank, readings=readings)
         except ProbeFailedError as error:

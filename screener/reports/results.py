@@ -1,5 +1,6 @@
 """Prints results, as ``check`` and ``history`` show them."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
@@ -71,7 +72,9 @@ def csv_columns(results: Sequence[Result]) -> list[Column]:
 
 def flat_row(result: Result) -> dict[str, Any]:
     rules = " ".join(finding.rule for finding in result.findings)
-    return result.to_json() | result.metrics | {"rules": rules}
+    smallest = result.probe["smallest_change"] if result.probe else {}
+    seen = {f"{metric}_seen": change for metric, change in smallest.items()}
+    return result.to_json() | result.metrics | seen | {"rules": rules}
 
 
 def _within_run(result: Result) -> str:
@@ -92,10 +95,11 @@ def _metric_columns(results: Sequence[Result], domain: str | None) -> list[Colum
     if "hidden_dispersion" in measured:
         columns.append(Column("hidden_dispersion", "disp.", ".3f"))
         columns.append(Column(f"bits_per_byte_{text}", f"{text} bpb", ".3f"))
+        columns.append(Column(f"bits_per_byte_{text}_seen", "sees", ".1%"))
     else:
         columns.append(Column("output_epsilon_centered", "centered ε", ".3f"))
         columns.append(Column(f"{matrix}_capacity_log10", "log10 cap.", ".1f"))
-    return [column for column in columns if column.key.removesuffix("_class") in measured]
+    return [column for column in columns if re.sub("_(class|seen)$", "", column.key) in measured]
 
 
 def _print_findings(result: Result, output: Format, *, spaced: bool) -> None:
@@ -139,6 +143,8 @@ def _notes_on(result: Result, rules: bool) -> list[str]:
     notes = []
     if blind_spot := _BLIND_SPOTS.get(result.depth):
         notes.append(f"{blind_spot} are unchecked.")
+    if probe := result.probe:
+        notes.append("Probed {tokens:,} tokens on {device}, in {precision}.".format(**probe))
     by_reason, undecided = defaultdict(list), defaultdict(list)
     for name, reason in result.unchecked.items():
         metric = catalog.lookup(name)

@@ -4,7 +4,7 @@ import time
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
-from screener.core.order import step_position
+from screener.core.order import position_of, step_position
 from screener.core.verdicts import Verdict
 from screener.db import judgements, lineage, run_states, timeline
 from screener.db.database import Connection, Database
@@ -16,6 +16,7 @@ from screener.judge.copies import implicated
 from screener.judge.entry import BaseRef, Entry
 from screener.judge.fold import Criteria, Fold, Outline
 from screener.judge.health import health_of
+from screener.judge.judgement import Result
 from screener.measure.measurement import Measurement
 
 _POSITIONS_AT_ONCE = 50
@@ -100,6 +101,19 @@ class Ledger:
                 progress = self.judge(connection, run_key, state, ended=ended)
             changed += [p for p in progress.judged if p[0].result.findings != p[1].result.findings]
         return changed
+
+    def doubts(
+        self, connection: Connection, measurement: Measurement, base: BaseRef
+    ) -> tuple[Measurement, ...]:
+        """The baselines on whose paired errors this save's verdict would hang. Stores nothing."""
+        run, now = self.run(measurement.location.run_key), connection.now
+        position = position_of(measurement.location, measurement.saved_at or now)
+        entry = Entry(Result(measurement, Verdict.OK, now), position, base)
+        outline = lineage.outline(connection, run, self.criteria.policy.accept_step, ended=False)
+        bases = read(connection, [base.id] if base.id else [], [base.id or 0])
+        outline = replace(outline, bases={e.result.id: e.measurement for e in bases})
+        fold = Fold(self.criteria, outline, lineage.past_of(connection, run, entry), doubting=True)
+        return next(fold.judge([entry])).doubts
 
     def _fold(
         self, connection: Connection, run: OwnedRun, ids: Sequence[int], outline: Outline

@@ -113,6 +113,11 @@ class OneOff:
         recorded = {o.id: (o.measurement, o.base) for o in outcomes if isinstance(o, _Recorded)}
         adopt_history(self.database, self.plan, recorded)
         self._judge({measurement.location.run_key for measurement, _ in recorded.values()})
+        for measurement, ref in recorded.values():
+            if (closer := self.screener.look_closer(measurement, ref)) is not measurement:
+                with self.database.transaction() as connection:
+                    self.plan.ledger.record(connection, closer, ref)
+                self._judge({closer.location.run_key})
         with self.database.reading() as connection:
             judged = {result.id: result for result in results.load(connection, list(recorded))}
         return [judged[each.id] if isinstance(each, _Recorded) else each for each in outcomes]

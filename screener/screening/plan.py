@@ -44,6 +44,7 @@ class Plan:
             domain_tokens={name: at_home(path) for name, path in tokens.items()},
             input_tensor=settings.get("input_tensor"),
             output_tensor=settings.get("output_tensor"),
+            probe_tokens=settings.get("probe_tokens"),
         )
         recipe.check_domain(domain)
         policy = load_policy(listed(settings.get("policy")), settings.get("params"))

@@ -3,6 +3,7 @@
 import logging
 import threading
 from collections.abc import Callable, Collection
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Protocol, TypeVar
@@ -10,7 +11,7 @@ from typing import Protocol, TypeVar
 from cachetools import LRUCache
 
 from screener.checkpoints.provenance import declared_base
-from screener.core.errors import TransientError, UnsupportedError
+from screener.core.errors import GoneError, TransientError, UnreadableError, UnsupportedError
 from screener.core.location import Location
 from screener.core.retries import Retries
 from screener.core.text import is_utf8
@@ -23,6 +24,8 @@ from screener.judge.judgement import Result
 from screener.measure.assembly import assemble, with_provenance
 from screener.measure.measurement import Measurement, Stage
 from screener.measure.measurer import Measures, current_fingerprint
+from screener.measure.recipe import Recipe
+from screener.screening import closer_look
 from screener.screening.bases import Base, Bases
 from screener.screening.ledger import Ledger
 from screener.screening.locks import Locks
@@ -79,7 +82,7 @@ class Screener:
         given = self.bases.locate(self.plan.base) if self.plan.base else Base()
         if earlier and (same := self._unchanged(earlier.measurement, location, fingerprint, given)):
             return same
-        return self._from_stages(location, fingerprint, given)
+        return self._from_stages(location, fingerprint, given, self.plan.recipe)
 
     def base_of(self, measurement: Measurement, *, wait: bool = True) -> tuple[BaseRef, Base]:
         """Unless it may ``wait``, a base that has not been measured is left out."""
@@ -100,6 +103,45 @@ class Screener:
         self._warned_of[target] = reason
         return replace(found, no_base=reason), base
 
+    def look_closer(self, measurement: Measurement, base: BaseRef) -> Measurement:
+        """With more text probed, if its verdict is near a bar. Otherwise the very same object.
+
+        A baseline must still be in its place: what others have measured only saves time.
+        """
+        recipe = self.plan.recipe
+        if not closer_look.is_possible(measurement, recipe):
+            return measurement
+        with self.database.reading() as connection:
+            doubts = self.plan.ledger.doubts(connection, measurement, base)
+        baselines = [each for each in doubts if self._is_there(each)]
+        if closer_look.was_taken(measurement, baselines):
+            return measurement
+        location, longer = measurement.location, replace(recipe, probe_tokens=closer_look.TOKENS)
+        log.info("%s is near a rule's bar, so more text is probed.", location.name)
+        given = self.bases.locate(self.plan.base) if self.plan.base else Base()
+        probes = []
+        try:
+            first = self._from_stages(location, measurement.fingerprint, given, recipe)
+            for each in (measurement, *baselines):
+                again = self._from_stages(each.location, each.fingerprint, given, longer)
+                if again.fingerprint != each.fingerprint or not again.readings.get("probe_tokens"):
+                    return measurement
+                with self.database.transaction() as connection:
+                    facts.save(connection, again.stages)
+                probes.append(again.stages[-1])
+        except (UnreadableError, GoneError, TransientError):
+            if self._stop.is_set():
+                raise
+            return measurement  # An alert on the first look is better than none.
+        stages = [*first.stages, closer_look.joined(*probes)]
+        closer = assemble(location, recipe, stages)
+        return replace(closer, description=measurement.description)
+
+    def _is_there(self, measurement: Measurement) -> bool:
+        with suppress(UnreadableError, GoneError, TransientError):
+            return current_fingerprint(measurement.location) == measurement.fingerprint
+        return False
+
     def _unchanged(
         self, earlier: Measurement, location: Location, fingerprint: str, given: Base
     ) -> Measurement | None:
@@ -116,8 +158,9 @@ class Screener:
             same if same.borrowed is None or same.borrowed == self._lent(given, declared) else None
         )
 
-    def _from_stages(self, location: Location, fingerprint: str, given: Base) -> Measurement:
-        recipe = self.plan.recipe
+    def _from_stages(
+        self, location: Location, fingerprint: str, given: Base, recipe: Recipe
+    ) -> Measurement:
         with self._locks.on(fingerprint):
             with self.database.reading() as connection:
                 stages = facts.find(connection, fingerprint, recipe.stages.values())
@@ -157,7 +200,7 @@ class Screener:
         with self.database.reading() as connection:
             earlier = results.current(connection, ledger.owner, [location.key]).get(location.key)
         same = earlier and self._unchanged(earlier.measurement, location, fingerprint, Base())
-        measurement = same or self._from_stages(location, fingerprint, Base())
+        measurement = same or self._from_stages(location, fingerprint, Base(), self.plan.recipe)
         with self.database.transaction() as connection:
             if not same:
                 ledger.record(connection, measurement, BaseRef())

@@ -9,7 +9,8 @@ from screener.core.text import did_you_mean
 from screener.measure.metrics import catalog
 
 BASELINES = ("previous", "base", "best", "peak", "recent")
-SCOPES = ("now", *BASELINES, "params")
+NOISE = "noise"
+SCOPES = ("now", *BASELINES, NOISE, "params")
 FACTS = {
     "checkpoint": "VARCHAR",
     "run": "VARCHAR",
@@ -51,7 +52,7 @@ class Name(NamedTuple):
 
     @property
     def is_metric(self) -> bool:
-        return self.scope != "params" and self.key not in FACTS
+        return self.scope not in ("params", NOISE) and self.key not in FACTS
 
     @property
     def sql_type(self) -> str:

@@ -20,3 +20,8 @@ METRICS = (
 def weights_of(metric: str) -> str:
     """The vector that weights a metric's passages in its mean. Without one they count alike."""
     return f"{metric}.weights"
+
+
+def closer_look_at(fingerprint: str, vector: str) -> str:
+    """The vector that holds this checkpoint's values on the longer text of a closer look."""
+    return f"{fingerprint}:{vector}"

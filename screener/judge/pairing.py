@@ -1,0 +1,87 @@
+"""Compares two checkpoints passage by passage, and says how small a change that can show."""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from screener.core.depth import Depth
+from screener.measure.measurement import Measurement
+from screener.measure.metrics import catalog
+from screener.measure.metrics.forward import closer_look_at, weights_of
+
+STANDARD_ERRORS = 2
+ROUNDING = 0.002
+"""How far another device or precision may move a loss."""
+
+_FEWEST_SHARED = 3
+# Of independent normal values, the second largest of a window's reversals is about one standard
+# deviation. The largest is left out, so that one spike does not hide the next.
+_REVERSALS = 3
+
+
+class Pairing(NamedTuple):
+    ratio: float
+    """The other's mean over this one's, on the passages that both have read."""
+    stderr: float
+    """Of the ratio, as a share of it."""
+
+
+def kept_by_passage(measurement: Measurement) -> list[str]:
+    readings = measurement.readings
+    metrics = (catalog.lookup(name) for name in readings.values if name in readings.vectors)
+    return [metric.name for metric in metrics if metric and metric.depth is Depth.PROBE]
+
+
+def pair(own: Measurement, other: Measurement | None, metric: str) -> Pairing | None:
+    if other is None or metric not in kept_by_passage(own):
+        return None
+    return _pair(_passages(own, metric), _passages(other, metric))
+
+
+def pair_closely(own: Measurement, other: Measurement | None, metric: str) -> Pairing | None:
+    """On the longer text, if the two were probed again to settle this checkpoint's verdict."""
+    if other is None or closer_look_at(other.fingerprint, metric) not in own.readings.vectors:
+        return None
+    ours, theirs = (closer_look_at(each.fingerprint, metric) for each in (own, other))
+    return _pair(_passages(own, ours), _passages(own, theirs))
+
+
+def noise(pairing: Pairing, levels: Sequence[float]) -> float:
+    """The smallest relative change that stands out from both the text's and the run's own noise.
+
+    ``levels`` are the run's latest values. Only their reversals count: a trend is no noise.
+    """
+    reversals = sorted(
+        max(0, level - max(before, after), min(before, after) - level) / level
+        for before, level, after in zip(levels, levels[1:], levels[2:], strict=False)
+        if level > 0
+    )
+    wobble = reversals[-2] if len(reversals) > 1 else 0
+    return max(ROUNDING, math.hypot(STANDARD_ERRORS * pairing.stderr, _REVERSALS * wobble))
+
+
+_Passages = dict[str, tuple[float, float]]
+"""By id, each passage's value times its weight, and that weight."""
+
+
+def _passages(measurement: Measurement, name: str) -> _Passages:
+    vectors = measurement.readings.vectors
+    weights = vectors.get(weights_of(name), {})
+    return {
+        passage: (value * (weight := weights.get(passage, 1.0)), weight)
+        for passage, value in vectors.get(name, {}).items()
+    }
+
+
+def _pair(ours: _Passages, theirs: _Passages) -> Pairing | None:
+    shared = np.array([(*ours[passage], *theirs[passage]) for passage in ours if passage in theirs])
+    if len(shared) < _FEWEST_SHARED:
+        return None
+    # The sums over all passages, and then with each left out in turn, for a jackknife.
+    sums = shared.sum(axis=0) - np.vstack([np.zeros(4), shared])
+    if not (sums > 0).all():
+        return None
+    ratios = sums[:, 2] / sums[:, 3] / (sums[:, 0] / sums[:, 1])
+    return Pairing(float(ratios[0]), math.sqrt((len(shared) - 1) * np.log(ratios[1:]).var()))
