@@ -3,7 +3,7 @@
 import logging
 import threading
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from datetime import datetime, timedelta
 from pathlib import Path
@@ -44,6 +44,8 @@ _SECONDS_BETWEEN_COMMITS = 1.0
 class _Outcome(NamedTuple):
     measurement: Measurement
     base: BaseRef = BaseRef()
+    closer: Sequence[tuple[Measurement, BaseRef]] = ()
+    """Closer looks, which are stored with it so that no alert goes out on a first one."""
 
 
 class _NotYetError(Exception):
@@ -120,7 +122,7 @@ class JobRunner:
         if measurement.maybe_unfinished:
             self._wait_until_at_rest(job, watch)
         base = self._base_of(job, watch, screener, measurement)
-        outcome = _Outcome(screener.look_closer(measurement, base), base)
+        outcome = _Outcome(measurement, base, screener.look_closer(measurement, base, later=True))
         if measurement.worth_retrying:
             probe = measurement.readings.values.get("probe_failed")
             self._count_failure(job, measurement.unreadable or (probe.evidence if probe else ""))
@@ -213,7 +215,8 @@ class JobRunner:
             if outcome:
                 queue.mark_recorded(connection, job)
                 judgements.inherit(connection, watch.ledger.run(run_key))
-                watch.ledger.record(connection, *outcome)
+                for measurement, base in [outcome[:2], *outcome.closer]:
+                    watch.ledger.record(connection, measurement, base)
             if release:
                 queue.release(connection, job)
             return judge(connection, now=bool(outcome) and not job.first_scan)

@@ -48,6 +48,16 @@ def past_of(connection: Connection, run: OwnedRun, entry: Entry) -> list[Entry]:
     return list(read(connection, [*memory.far, *memory.near], signed=memory.near))
 
 
+def after(connection: Connection, run: OwnedRun, position: str, most: int) -> list[Entry]:
+    """The next rows of the live line."""
+    query = f"""
+        SELECT id FROM {_RUN} WHERE position > $3 AND abandoned_at IS NULL
+        ORDER BY position, id LIMIT $4
+    """
+    ids = rows.select_ids(connection, query, *run, position, most)
+    return list(read(connection, ids, signed=ids))
+
+
 def outline(connection: Connection, run: OwnedRun, accept_step: float, *, ended: bool) -> Outline:
     query = f"""
         SELECT max(position) FILTER (abandoned_at IS NULL), count(step) > 0,

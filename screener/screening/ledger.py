@@ -102,29 +102,28 @@ class Ledger:
             changed += [p for p in progress.judged if p[0].result.findings != p[1].result.findings]
         return changed
 
-    def doubts(
-        self, connection: Connection, measurement: Measurement, base: BaseRef
-    ) -> tuple[Measurement, ...]:
-        """The baselines on whose paired errors this save's verdict would hang. Stores nothing."""
+    def preview(
+        self, connection: Connection, measurement: Measurement, base: BaseRef, *, later: bool
+    ) -> list[Entry]:
+        """This save as it would be judged, with its doubts, and perhaps the ``later`` ones too."""
         run, now = self.run(measurement.location.run_key), connection.now
         position = position_of(measurement.location, measurement.saved_at or now)
-        entry = Entry(Result(measurement, Verdict.OK, now), position, base)
+        entries = [Entry(Result(measurement, Verdict.OK, now), position, base)]
+        entries += lineage.after(connection, run, position, _POSITIONS_AT_ONCE) if later else []
         outline = lineage.outline(connection, run, self.criteria.policy.accept_step, ended=False)
-        bases = read(connection, [base.id] if base.id else [], [base.id or 0])
-        outline = replace(outline, bases={e.result.id: e.measurement for e in bases})
-        fold = Fold(self.criteria, outline, lineage.past_of(connection, run, entry), doubting=True)
-        return next(fold.judge([entry])).doubts
+        outline = replace(outline, bases=_bases_of(connection, entries))
+        past = lineage.past_of(connection, run, entries[0])
+        return list(Fold(self.criteria, outline, past, doubting=True).judge(entries))
 
     def _fold(
         self, connection: Connection, run: OwnedRun, ids: Sequence[int], outline: Outline
     ) -> list[tuple[Entry, Entry]]:
         stale = list(read(connection, ids, signed=ids))
         past = lineage.past_of(connection, run, stale[0])
-        base_ids = list({entry.base.id for entry in stale if entry.base.id})
         outline = replace(
             outline,
             echoes=lineage.echoes(connection, run, stale, past),
-            bases={e.result.id: e.measurement for e in read(connection, base_ids, base_ids)},
+            bases=_bases_of(connection, stale),
         )
         judged = list(zip(stale, Fold(self.criteria, outline, past).judge(stale), strict=True))
         judgements.revise(connection, judged)
@@ -142,3 +141,8 @@ class Ledger:
             return None
         lineage.set_abandoned(connection, run, abandoned)
         return min(step_position(save.stage, save.step) for save in changed)
+
+
+def _bases_of(connection: Connection, entries: Sequence[Entry]) -> dict[int | None, Measurement]:
+    ids = list({entry.base.id for entry in entries if entry.base.id})
+    return {base.result.id: base.measurement for base in read(connection, ids, ids)}

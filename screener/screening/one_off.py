@@ -114,7 +114,7 @@ class OneOff:
         adopt_history(self.database, self.plan, recorded)
         self._judge({measurement.location.run_key for measurement, _ in recorded.values()})
         for measurement, ref in recorded.values():
-            if (closer := self.screener.look_closer(measurement, ref)) is not measurement:
+            for closer, _ in self.screener.look_closer(measurement, ref):
                 with self.database.transaction() as connection:
                     self.plan.ledger.record(connection, closer, ref)
                 self._judge({closer.location.run_key})

@@ -2,7 +2,7 @@
 
 import logging
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -103,19 +103,27 @@ class Screener:
         self._warned_of[target] = reason
         return replace(found, no_base=reason), base
 
-    def look_closer(self, measurement: Measurement, base: BaseRef) -> Measurement:
-        """With more text probed, if its verdict is near a bar. Otherwise the very same object.
+    def look_closer(
+        self, measurement: Measurement, base: BaseRef, *, later: bool = False
+    ) -> list[tuple[Measurement, BaseRef]]:
+        """What to record after it: itself with more text probed, if its verdict is near a bar.
 
-        A baseline must still be in its place: what others have measured only saves time.
+        With ``later``, also the steps after it that it brings near a bar as their baseline.
         """
-        recipe = self.plan.recipe
-        if not closer_look.is_possible(measurement, recipe):
-            return measurement
+        if not closer_look.is_possible(measurement, self.plan.recipe):
+            return []
         with self.database.reading() as connection:
-            doubts = self.plan.ledger.doubts(connection, measurement, base)
-        baselines = [each for each in doubts if self._is_there(each)]
-        if closer_look.was_taken(measurement, baselines):
-            return measurement
+            entries = self.plan.ledger.preview(connection, measurement, base, later=later)
+        closer = ((self._closer(e.measurement, e.doubts), e.base) for e in entries if e.doubts)
+        return [(found, ref) for found, ref in closer if found]
+
+    def _closer(
+        self, measurement: Measurement, doubts: Iterable[Measurement]
+    ) -> Measurement | None:
+        # The files must still be there, so that what others have measured only saves time.
+        recipe, baselines = self.plan.recipe, list(filter(self._is_there, doubts))
+        if closer_look.was_taken(measurement, baselines) or not self._is_there(measurement):
+            return None
         location, longer = measurement.location, replace(recipe, probe_tokens=closer_look.TOKENS)
         log.info("%s is near a rule's bar, so more text is probed.", location.name)
         given = self.bases.locate(self.plan.base) if self.plan.base else Base()
@@ -125,14 +133,14 @@ class Screener:
             for each in (measurement, *baselines):
                 again = self._from_stages(each.location, each.fingerprint, given, longer)
                 if again.fingerprint != each.fingerprint or not again.readings.get("probe_tokens"):
-                    return measurement
+                    return None
                 with self.database.transaction() as connection:
                     facts.save(connection, again.stages)
                 probes.append(again.stages[-1])
         except (UnreadableError, GoneError, TransientError):
             if self._stop.is_set():
                 raise
-            return measurement  # An alert on the first look is better than none.
+            return None  # An alert on the first look is better than none.
         stages = [*first.stages, closer_look.joined(*probes)]
         closer = assemble(location, recipe, stages)
         return replace(closer, description=measurement.description)

@@ -96,8 +96,14 @@ def test_others_longer_probes_of_a_deleted_baseline_sway_nothing(cli, probes, ve
     assert len(probes) == 4
 
 
-def test_the_daemon_looks_closer_before_it_judges(cli, probes, verdicts, monkeypatch):
+@pytest.mark.parametrize("backlog", [False, True])
+def test_the_daemon_looks_closer_before_it_judges(cli, probes, verdicts, monkeypatch, backlog):
     monkeypatch.setattr("screener.daemon.daemon._measurer", lambda *_, **__: WatchedMeasurer())
-    cli("watch", "--once", "--dir", "run", "--policy", "near.yaml")
+    watch = ["watch", "--once", "--dir", "run", "--policy", "near.yaml"]
+    if not backlog:  # Of a backlog, the newest is screened first, before it has a baseline.
+        Path("run/checkpoint-200").rename("aside")
+        cli(*watch)
+        Path("aside").rename("run/checkpoint-200")
+    cli(*watch)
     assert probes == [None, None, CLOSER, CLOSER]
     assert cli("history", "run", "--format", "json").json[-1]["verdict"] == verdicts[1]
