@@ -14,7 +14,7 @@ from screener.db.engine import Engine, Session
 log = logging.getLogger(__name__)
 
 # Or reading every block would keep them all in memory.
-_MEMORY_TO_VERIFY = "400MB"
+_MEMORY_TO_VERIFY = "256MB"
 
 
 @contextmanager
