@@ -109,6 +109,10 @@ def await_write(count: int) -> None:
             time.sleep(0.0005)
 
 
+def last_writes() -> set[tuple[Path, int]]:
+    return {(path, path.stat().st_mtime_ns) for path in (STORE, LOG, JOURNAL) if path.exists()}
+
+
 def tear() -> bool:
     """Spoil the blocks that an unfinished checkpoint may have been writing, as a power cut can."""
     sound = STORE.read_bytes()
@@ -128,17 +132,20 @@ def kills(count: int, chance: random.Random) -> Counter[str]:
     with FakeSlack() as receiver:
         os.environ.update(receiver.json_environment)
         for number in range(count):
-            pid = start_daemon()
+            before, pid = last_writes(), start_daemon()
             if number % 2:
                 await_write(chance.randint(1, 14))
             time.sleep(chance.uniform(0, LONGEST_WRITE if number % 2 else LONGEST_LIFE))
             os.kill(pid, signal.SIGKILL)
             tally["Kills"] += 1
             tally["Daemons that ended by themselves"] += os.WIFEXITED(os.waitpid(pid, 0)[1])
-            tally["Kills that left a write-ahead log"] += LOG.exists()
-            tally["Kills inside a DuckDB checkpoint"] += JOURNAL.exists()
-            tally["Kills that left a torn block"] += (torn := bool(journal.torn_blocks(STORE)))
-            if JOURNAL.exists() and not torn and chance.random() < 0.5:
+            # What an earlier kill left, and this daemon never came to, is not counted again.
+            fresh = {path for path, _ in last_writes() - before}
+            torn = STORE in fresh and bool(journal.torn_blocks(STORE))
+            tally["Kills that left a write-ahead log"] += LOG in fresh
+            tally["Kills inside a DuckDB checkpoint"] += JOURNAL in fresh
+            tally["Kills that left a torn block"] += torn
+            if JOURNAL in fresh and not torn and chance.random() < 0.5:
                 tally["Kills after which blocks were torn on purpose"] += tear()
             tally["Errors logged"] += len(errors := re.findall(" error .*", OUTPUT.read_text()))
             print(*errors, sep="\n", end="", file=sys.stderr)
