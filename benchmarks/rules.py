@@ -17,7 +17,11 @@ from screener.alerts.incidents import update_run
 from screener.alerts.routing import Route
 from screener.core.depth import Depth
 from screener.core.location import Location
+from screener.core.order import position_of
+from screener.db import facts, rows
 from screener.db.database import Connection, Database
+from screener.db.judgements import save_row
+from screener.judge.echoes import part_marks
 from screener.judge.entry import BaseRef
 from screener.judge.fold import Criteria
 from screener.judge.rules.policy import load_policy
@@ -72,6 +76,20 @@ def healthy_run() -> Iterator[Measurement]:
         yield assemble(location, RECIPE, [stage])
 
 
+def store_unjudged(connection: Connection, run: list[Measurement]) -> None:
+    """The rows that recording each would leave, in a tenth of the time."""
+    stage_ids = facts.add(connection, [measurement.stages[0] for measurement in run])
+    ids = rows.select_ids(connection, f"SELECT nextval('result_ids') FROM range({len(run)})")
+    saves = (
+        save_row(each, BaseRef(), START)
+        | {"id": number, "owner": LEDGER.owner, "position": position_of(each.location, START)}
+        | {"context": False, "pruned": False, "first_seen_at": START}
+        | {"stage_ids": [stage_id], "marks": sorted(part_marks(each.signature))}
+        for each, number, stage_id in zip(run, ids, stage_ids, strict=True)
+    )
+    rows.insert(connection, "judgements", saves)
+
+
 class TimedDatabase(Database):
     longest_hold = 0.0
 
@@ -92,8 +110,7 @@ class Watched:
         with closing(Database(path)) as database:
             for _ in range(predecessors // BATCH):
                 with database.transaction() as connection:
-                    for measurement in islice(self._run, BATCH):
-                        LEDGER.record(connection, measurement, BaseRef())
+                    store_unjudged(connection, list(islice(self._run, BATCH)))
         self.database = TimedDatabase(path)
         start = time.perf_counter()
         flagged = LEDGER.judge_all(self.database, "/run")

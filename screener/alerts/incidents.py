@@ -176,7 +176,7 @@ def _settle_without_episode(
     """Its results were judged again, or deleted. Closing it still takes evidence."""
     extent = incident.extent
     members = set(extent.results)
-    last = max((i for i, point in enumerate(points) if point.id in members), default=0)
+    last = max((i for i, point in enumerate(points) if point.id in members), default=-1)
     for point in points[last:]:
         if not broken_rules(point, threshold) and clears(point, extent.rules, extent.depth):
             incident.resolved_at = now

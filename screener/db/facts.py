@@ -50,8 +50,15 @@ def details(
 ) -> dict[int, tuple[Readings, Signature]]:
     """Only the ``signed`` come with what is kept for each tensor, which is most of the bytes."""
     values = rows.details(connection, "stage_readings", "stage_id", ids)
-    wanted = f"NOT by_tensor OR {rows.among('stage_id', signed)}"
-    vectors = rows.details(connection, "stage_vectors", "stage_id", ids, wanted)
+    vectors: defaultdict[int, dict[str, dict[str, float]]] = defaultdict(dict)
+    query = f"""
+        SELECT stage_id, name, list(label ORDER BY rowid), list(value ORDER BY rowid)
+        FROM stage_vectors
+        WHERE {rows.among("stage_id", ids)} AND (NOT by_tensor OR {rows.among("stage_id", signed)})
+        GROUP BY ALL
+    """
+    for number, name, *lists in connection.execute(query).fetchall():
+        vectors[number][name] = _paired(*lists)
     digests = rows.details(connection, "stage_digests", "stage_id", signed)
     sketches = rows.details(connection, "stage_sketches", "stage_id", signed)
     return {
@@ -61,7 +68,7 @@ def details(
                     metric: Reading(value, _shared_basis(*basis), stderr, evidence)
                     for _, metric, value, stderr, evidence, *basis in values[number]
                 },
-                vectors={name: _paired(*lists) for name, _, *lists in vectors[number]},
+                vectors=vectors[number],
             ),
             Signature(
                 tensor_digests={file: _paired(*lists) for file, *lists in digests[number]},
@@ -84,18 +91,19 @@ def save(connection: Connection, stages: Sequence[Stage]) -> list[int]:
     query = "SELECT recipe, borrowed, depth, id FROM stages WHERE fingerprint = ? AND reusable"
     stored = connection.execute(query, [stages[0].fingerprint]).fetchall()
     known = {tuple(key): number for *key, number in stored}
-    [last] = rows.select_ids(connection, "SELECT coalesce(max(id), 0) FROM stages")
-    ids = []
-    tables: dict[str, list[rows.Row]] = defaultdict(list)
-    for stage in stages:
-        if (number := known.get((stage.recipe, stage.borrowed, stage.depth))) is None:
-            number = last = last + 1
-            for table, made in _rows(number, stage).items():
-                tables[table] += made
-        ids.append(number)
-    for table, made in tables.items():
-        rows.insert(connection, table, made)
-    return ids
+    ids = [known.get((stage.recipe, stage.borrowed, stage.depth)) for stage in stages]
+    new = iter(add(connection, [s for s, number in zip(stages, ids, strict=True) if not number]))
+    return [number or next(new) for number in ids]
+
+
+def add(connection: Connection, stages: Sequence[Stage]) -> range:
+    [first] = rows.select_ids(connection, "SELECT coalesce(max(id), 0) + 1 FROM stages")
+    made = [_rows(number, stage) for number, stage in enumerate(stages, first)]
+    for table in ("stages", *_DETAILS):
+        spread = "stage_id, name, by_tensor, unnest(labels) AS label, unnest(vector) AS value"
+        columns = spread if table == "stage_vectors" else "*"
+        rows.insert(connection, table, (row for each in made for row in each[table]), columns)
+    return range(first, first + len(stages))
 
 
 def delete(connection: Connection, ids: Collection[int]) -> None:

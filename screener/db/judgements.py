@@ -12,14 +12,16 @@ from screener.judge.echoes import part_marks
 from screener.judge.entry import BaseRef, Entry
 from screener.measure.measurement import Measurement
 
-# Nobody can go back to a save on disk once another stands in its place.
+# Only the newest save in a folder can be gone back to. Those of its own step, or of a later one
+# that training has gone back from, are no longer part of the run.
 _REPLACE_OTHERS = """
 UPDATE judgements SET superseded = new.superseded, overwritten = new.overwritten
 FROM (
-    SELECT id, if(position = $4, id <> $3, superseded) AS superseded,
-           revision IS NULL AND (if(position = $4, id <> $3, superseded)
-                                 OR position < max(position) OVER ()) AS overwritten
+    SELECT id, id <> first(id) OVER newest AND revision IS NULL AS overwritten,
+           id <> first(id) OVER newest AND (superseded OR position = first(position) OVER newest
+               OR (revision IS NULL AND position > first(position) OVER newest)) AS superseded
     FROM judgements WHERE owner = $1 AND place = $2
+    WINDOW newest AS (ORDER BY id = $3 AND NOT context DESC, screened_at DESC, id = $3 DESC)
 ) AS new
 WHERE judgements.id = new.id
     AND (judgements.superseded, judgements.overwritten) <> (new.superseded, new.overwritten)
@@ -53,17 +55,20 @@ def record(
         position = next((row["position"] for row in same if row["step"] is None), position)
 
     [number] = [own["id"]] if own else rows.select_ids(connection, "SELECT nextval('result_ids')")
-    row = _save_row(measurement, base) | {"id": number, "owner": owner, "position": position}
-    row |= {"context": context, "screened_at": seen_at or connection.now}
-    row |= {"pruned": False, "memory": None}
+    row = save_row(measurement, base, seen_at or connection.now)
+    row |= {"id": number, "owner": owner, "position": position, "context": context}
     if measurement.stages or measurement.unreadable:  # Or it was read back from this very row.
+        row["pruned"] = False
         row["stage_ids"] = facts.save(connection, measurement.stages)
         row["marks"] = sorted(part_marks(measurement.signature))
-    (rows.update if own else rows.insert)(connection, "judgements", [row])
+    if own:
+        rows.update(connection, "judgements", [row])
+    else:
+        rows.insert(connection, "judgements", [row | {"first_seen_at": row["screened_at"]}])
 
     changed = [position, *([own["position"]] if own else [])]
     if any(other["owner"] == owner and other is not own for other in here):
-        values = [owner, location.key, number, position]
+        values = [owner, location.key, number]
         changed += (at for (at,) in connection.execute(_REPLACE_OTHERS, values).fetchall())
     if len(changed) > 1:  # What it held before may have made another look like a copy.
         changed += filter(None, connection.execute(_FIRST_COPY, run).fetchall()[0])
@@ -105,27 +110,28 @@ def revise(connection: Connection, judged: Sequence[tuple[Entry, Entry]]) -> Non
 
 
 def inherit(connection: Connection, run: OwnedRun) -> None:
-    """A watch entry that is renamed or narrowed takes over the run from the one that it replaces.
+    """A watch entry takes a run over from those that are no longer in the config.
 
-    Otherwise the run would lose its deleted checkpoints, and its incident would be told again.
+    Otherwise renaming one would lose the run's deleted checkpoints and tell its incident again,
+    and dropping one would leave its incident open for good.
     """
     query = """
-        SELECT owner FROM run_states WHERE run_key = $2
-        QUALIFY NOT bool_or(owner = $1) OVER ()
-            AND owner IN (SELECT 'watch ' || source FROM sources WHERE NOT active) LIMIT 1
+        SELECT owner, source FROM run_states JOIN sources ON owner = 'watch ' || source
+        WHERE run_key = ? AND NOT active
     """
-    for (retired,) in connection.execute(query, run).fetchall():
-        for table, key in {
-            "judgements": "run_key",
-            "run_states": "run_key",
-            "incidents": "key",
-        }.items():
+    for retired, source in connection.execute(query, [run.key]).fetchall():
+        is_new = not connection.execute(f"FROM run_states WHERE {IN_RUN}", run).fetchall()
+        heirlooms = {"judgements": "run_key", "run_states": "run_key"} if is_new else {}
+        for table, key in (heirlooms | {"incidents": "key"}).items():
             connection.execute(
                 f"UPDATE {table} SET owner = $1 WHERE {key} = $2 AND owner = $3", [*run, retired]
             )
+        connection.execute(f"DELETE FROM run_states WHERE {IN_RUN}", [retired, run.key])
+        # Should it come back, it is to screen everything again.
+        connection.execute("UPDATE sources SET settings = '' WHERE source = ?", [source])
 
 
-def _save_row(measurement: Measurement, base: BaseRef) -> rows.Row:
+def save_row(measurement: Measurement, base: BaseRef, seen_at: datetime) -> rows.Row:
     location = measurement.location
     plain = ("fingerprint", "recipe", "depth", "unreadable", "saved_at", "borrowed")
     return {key: getattr(measurement, key) for key in plain} | {
@@ -147,6 +153,8 @@ def _save_row(measurement: Measurement, base: BaseRef) -> rows.Row:
         "base_fingerprint": base.fingerprint,
         "base_id": base.id,
         "no_base": base.no_base,
+        "screened_at": seen_at,
+        "memory": None,
     }
 
 

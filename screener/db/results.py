@@ -10,6 +10,7 @@ from screener.core.errors import UsageError
 from screener.core.text import did_you_mean
 from screener.core.verdicts import Verdict
 from screener.db.database import Connection
+from screener.db.owned_run import IN_RUN, OwnedRun
 from screener.db.reading import read
 from screener.db.rows import among, select_ids
 from screener.db.times import from_stored
@@ -51,16 +52,23 @@ def current(connection: Connection, owner: str, places: Collection[str]) -> dict
     return {entry.measurement.location.key: entry for entry in entries}
 
 
+def bases_used(connection: Connection, run: OwnedRun) -> list[tuple[str | None, int]]:
+    """Each target that the run was held to, with the id of its result; the latest first."""
+    query = f"""
+        SELECT base_target, arg_max(base_id, screened_at) FROM judgements
+        WHERE {IN_RUN} AND base_id IS NOT NULL GROUP BY base_target ORDER BY max(screened_at) DESC
+    """
+    return connection.execute(query, run).fetchall()
+
+
 def graver(connection: Connection, ids: Collection[int]) -> dict[int, Result]:
     """For each of these that another owner finds worse than its own does, that owner's result."""
     query = f"""
-        WITH weighed AS (
-            SELECT id, place, fingerprint, authority,
-                   list_position(['ok', 'warning', 'critical'], verdict) AS weight
-            FROM given_judgements)
-        SELECT own.id, arg_max(other.id, (other.weight, other.authority))
-        FROM weighed AS own JOIN weighed AS other USING (place, fingerprint)
-        WHERE {among("own.id", ids)} AND other.weight > own.weight GROUP BY own.id
+        SELECT own.id, arg_max(other.id, (other.gravity, other.authority))
+        FROM given_judgements AS own JOIN ranked_judgements AS other USING (place, save)
+        WHERE {among("own.id", ids)} AND other.gravity > own.gravity
+            AND other.stands AND other.unreadable IS NULL
+        GROUP BY own.id
     """
     found = dict(connection.execute(query).fetchall())
     return dict(zip(found, load(connection, list(found.values())), strict=True))
@@ -76,10 +84,10 @@ def history(
     latest_first = "screened_at DESC" if run_keys is None else "position DESC, screened_at DESC"
     query = f"""
         SELECT id FROM (
-            SELECT id, run_key, position, screened_at FROM given_judgements
+            SELECT id, run_key, position, screened_at FROM ranked_judgements
             WHERE $1::VARCHAR[] IS NULL OR list_contains($1, run_key)
             QUALIFY row_number() OVER (
-                PARTITION BY place, fingerprint, recipe ORDER BY authority DESC) = 1
+                PARTITION BY place, save, recipe ORDER BY authority DESC) = 1
             ORDER BY {latest_first}, id DESC LIMIT $2
         ) ORDER BY run_key, position, screened_at, id
     """

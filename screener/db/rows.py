@@ -41,21 +41,21 @@ def select_ids(connection: Connection, query: str, *parameters: object) -> list[
 
 
 def details(
-    connection: Connection, table: str, key: str, ids: Iterable[int], only: str = "true"
+    connection: Connection, table: str, key: str, ids: Iterable[int]
 ) -> defaultdict[int, list[list[Any]]]:
     """Each id's rows as they were written, without their first column, which holds the id."""
     grouped = defaultdict(list)
     if ids := list(ids):
-        query = f"FROM {table} WHERE {among(key, ids)} AND ({only}) ORDER BY rowid"
+        query = f"FROM {table} WHERE {among(key, ids)} ORDER BY rowid"
         for number, *row in connection.execute(query).fetchall():
             grouped[number].append(row)
     return grouped
 
 
-def insert(connection: Connection, table: str, rows: Iterable[Row]) -> None:
+def insert(connection: Connection, table: str, rows: Iterable[Row], columns: str = "*") -> None:
     if listed := list(rows):
         query, text = _as_table(listed)
-        connection.execute(f"INSERT INTO {table} BY NAME {query}", [text])
+        connection.execute(f"INSERT INTO {table} BY NAME SELECT {columns} FROM ({query})", [text])
 
 
 def update(connection: Connection, table: str, rows: list[Row]) -> None:

@@ -14,8 +14,8 @@ from screener.judge.timeline import Point, in_training_order
 def load(connection: Connection, run: OwnedRun, since: str = "") -> list[Point]:
     """In training order, from this position on, and up to the last that the owner asked about."""
     query = f"""
-        SELECT id, location, verdict, depth, saved_at, screened_at, superseded, abandoned_at, base,
-               last_good, context, undecided, streaks, coalesce(fired, MAP {{}})
+        SELECT id, location, verdict, depth, saved_at, first_seen_at, superseded, abandoned_at,
+               base, last_good, context, undecided, streaks, coalesce(fired, MAP {{}})
         FROM judgements LEFT JOIN (
             SELECT result_id AS id, map(list(rule), list(severity)) AS fired
             FROM judgement_findings GROUP BY result_id

@@ -1,6 +1,6 @@
 """What a run's earlier checkpoints offer a rule, built up one position at a time."""
 
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Collection, Iterable, Sequence
 from statistics import median
 from typing import NamedTuple
@@ -79,13 +79,11 @@ class Baselines:
 
     def memory(self) -> Memory:
         """Adding only these rows, in order, to fresh baselines gives these baselines again."""
-        near = [position.entries for position in self._window]
-        near += (self._holders[key] for key in self.anchors)
-        ids = [
-            {entry.result.id or 0 for entries in positions for entry in entries}
-            for positions in (near, self._holders.values())
-        ]
-        return Memory(sorted(ids[0]), sorted(ids[1] - ids[0]))
+        detailed = (*self.neighbours(), *self.anchors.values(), self.previous)
+        near = {entry.result.id or 0 for entry in detailed if entry}
+        positions = (*(position.entries for position in self._window), *self._holders.values())
+        kept = {entry.result.id or 0 for entries in positions for entry in entries}
+        return Memory(sorted(near), sorted(kept - near))
 
     def last_good(self, measurement: Measurement) -> str | None:
         """The latest earlier checkpoint that was ok, and that training can be resumed from.
@@ -127,8 +125,13 @@ class Baselines:
         return not self._window
 
     def neighbours(self) -> list[Entry]:
-        """The window's sound checkpoints, newest first."""
-        return [entry for p in reversed(self._window) if p.sound for entry in reversed(p.entries)]
+        """The window's last two sound steps that were hashed by tensor, and by file."""
+        kinds: defaultdict[bool, dict[str, Entry]] = defaultdict(dict)
+        for position in reversed(self._window):
+            for entry in reversed(position.entries) if position.sound else ():
+                if len(kind := kinds[entry.measurement.signature.tensors_digest is None]) < 2:
+                    kind.setdefault(entry.position, entry)
+        return [entry for kind in kinds.values() for entry in kind.values()]
 
     def _take_values(self, entry: Entry, position: _Position) -> None:
         distrusted = entry.distrusted

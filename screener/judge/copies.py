@@ -36,7 +36,8 @@ def copies(now: Entry, neighbours: Sequence[Entry], echoes: Echoes) -> dict[str,
     if wholes:
         found["duplicate"] = Reading(1.0, evidence=twin.result.checkpoint) if twin else Reading(0.0)
     if signature.tensor_digests:
-        earlier = _comparable(now, neighbours) if _has_trained(now) and not twin else []
+        alike = [entry for entry in neighbours if not now.digests.keys().isdisjoint(entry.digests)]
+        earlier = alike if _has_trained(now) and not twin else []
         mixed = chain(_reverted(now, earlier, echoes), _stale(now, earlier))
         found["mixed_tensors"] = next(mixed, Reading(0.0))
     return found
@@ -62,16 +63,6 @@ def _may_be_copied_from(now: Entry, other: Entry) -> bool:
     ours, theirs = now.measurement.saved_at, other.measurement.saved_at
     # The Hub gives no save times, so there either of the two may be the copy.
     return _has_trained(other) and (ours is None or theirs is None or theirs <= ours)
-
-
-def _comparable(now: Entry, neighbours: Sequence[Entry]) -> list[Entry]:
-    """The last two positions that were hashed as this one was."""
-    names = now.digests.keys()
-    found: dict[str, Entry] = {}
-    for entry in neighbours:
-        if len(found) < 2 and not names.isdisjoint(entry.digests):
-            found.setdefault(entry.position, entry)
-    return list(found.values())
 
 
 def _reverted(now: Entry, earlier: Sequence[Entry], echoes: Echoes) -> Iterator[Reading]:

@@ -48,6 +48,8 @@ class Episode:
             self.depth = max(self.depth, point.depth, key=_DEPTHS.index)
 
     def weigh(self, quiet: Point) -> None:
+        if quiet.superseded and quiet.written_at < self.points[-1].written_at:
+            return  # The trouble was saved over it.
         self.unproven = {rule for rule in self.unproven if not clears(quiet, [rule], self.depth)}
         if not self.unproven:
             self.recovery = quiet

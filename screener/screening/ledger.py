@@ -19,7 +19,7 @@ from screener.judge.health import health_of
 from screener.judge.judgement import Result
 from screener.measure.measurement import Measurement
 
-_POSITIONS_AT_ONCE = 50
+_POSITIONS_AT_ONCE = 32
 # Nobody else can use the store meanwhile, so a long run is judged over several transactions.
 _SECONDS_AT_ONCE = 0.3
 # A save that arrives before later steps makes them all stale. Judging a row takes about a tenth

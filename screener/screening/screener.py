@@ -2,16 +2,16 @@
 
 import logging
 import threading
-from collections.abc import Callable, Collection, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Collection
 from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Protocol, TypeVar
 
 from cachetools import LRUCache
 
 from screener.checkpoints.provenance import declared_base
-from screener.core.errors import GoneError, TransientError, UnreadableError, UnsupportedError
+from screener.core.errors import TransientError, UnsupportedError
 from screener.core.location import Location
 from screener.core.retries import Retries
 from screener.core.text import is_utf8
@@ -25,7 +25,6 @@ from screener.measure.assembly import assemble, with_provenance
 from screener.measure.measurement import Measurement, Stage
 from screener.measure.measurer import Measures, current_fingerprint
 from screener.measure.recipe import Recipe
-from screener.screening import closer_look
 from screener.screening.bases import Base, Bases
 from screener.screening.ledger import Ledger
 from screener.screening.locks import Locks
@@ -95,66 +94,34 @@ class Screener:
             return replace(found, no_base="it is its own base"), Base()
         if base.result:
             return replace(found, id=base.result.id), base
-        if base.error is None:
-            return replace(found, no_base="the base has yet to be measured"), base
-        reason = f"The base {target} cannot be read. {base.error}"
-        if self._warned_of.get(target) != reason and not self._stop.is_set():
-            log.warning("%s", reason)
-        self._warned_of[target] = reason
-        return replace(found, no_base=reason), base
+        reason = "the base has yet to be measured"
+        if base.error:
+            reason = f"The base {target} cannot be read. {base.error}"
+            if self._warned_of.get(target) != reason and not self._stop.is_set():
+                log.warning("%s", reason)
+            self._warned_of[target] = reason
+        kept = self._kept_base(target, measurement.location.run_key)
+        return replace(found, id=kept, no_base="" if kept else reason), base
 
-    def look_closer(
-        self, measurement: Measurement, base: BaseRef, *, later: bool = False
-    ) -> list[tuple[Measurement, BaseRef]]:
-        """What to record after it: itself with more text probed, if its verdict is near a bar.
-
-        With ``later``, also the steps after it that it brings near a bar as their baseline.
-        """
-        if not closer_look.is_possible(measurement, self.plan.recipe):
-            return []
+    def _kept_base(self, target: str, run_key: str) -> int | None:
+        """What the run was last held to. Judged with none, its trouble might seem to be over."""
         with self.database.reading() as connection:
-            entries = self.plan.ledger.preview(connection, measurement, base, later=later)
-        closer = ((self._closer(e.measurement, e.doubts), e.base) for e in entries if e.doubts)
-        return [(found, ref) for found, ref in closer if found]
-
-    def _closer(
-        self, measurement: Measurement, doubts: Iterable[Measurement]
-    ) -> Measurement | None:
-        # The files must still be there, so that what others have measured only saves time.
-        recipe, baselines = self.plan.recipe, list(filter(self._is_there, doubts))
-        if closer_look.was_taken(measurement, baselines) or not self._is_there(measurement):
-            return None
-        location, longer = measurement.location, replace(recipe, probe_tokens=closer_look.TOKENS)
-        log.info("%s is near a rule's bar, so more text is probed.", location.name)
-        given = self.bases.locate(self.plan.base) if self.plan.base else Base()
-        probes = []
-        try:
-            first = self._from_stages(location, measurement.fingerprint, given, recipe)
-            for each in (measurement, *baselines):
-                again = self._from_stages(each.location, each.fingerprint, given, longer)
-                if again.fingerprint != each.fingerprint or not again.readings.get("probe_tokens"):
-                    return None
-                with self.database.transaction() as connection:
-                    facts.save(connection, again.stages)
-                probes.append(again.stages[-1])
-        except (UnreadableError, GoneError, TransientError):
-            if self._stop.is_set():
-                raise
-            return None  # An alert on the first look is better than none.
-        stages = [*first.stages, closer_look.joined(*probes)]
-        closer = assemble(location, recipe, stages)
-        return replace(closer, description=measurement.description)
-
-    def _is_there(self, measurement: Measurement) -> bool:
-        with suppress(UnreadableError, GoneError, TransientError):
-            return current_fingerprint(measurement.location) == measurement.fingerprint
-        return False
+            used = results.bases_used(connection, self.plan.ledger.run(run_key))
+        # The last release did not note how a base was named.
+        same = (
+            number
+            for named, number in used
+            if Path(named or target).absolute() == Path(target).absolute()
+        )
+        return next(same, None)
 
     def _unchanged(
         self, earlier: Measurement, location: Location, fingerprint: str, given: Base
     ) -> Measurement | None:
-        asked, was = (fingerprint, self.plan.recipe.digest), earlier.location
-        if asked != (earlier.fingerprint, earlier.recipe) or earlier.worth_retrying:
+        recipe, was = self.plan.recipe, earlier.location
+        # A watch entry whose depth is lowered keeps what it has already found.
+        will_do = earlier.recipe == recipe.digest or not recipe.depth.reaches(earlier.depth)
+        if fingerprint != earlier.fingerprint or not will_do or earlier.worth_retrying:
             return None
         # Some formats keep the step inside the file, where only measuring finds it.
         step = was.step if location.step is None else location.step

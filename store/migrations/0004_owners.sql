@@ -33,13 +33,13 @@ CREATE TABLE stage_readings (
     sampled   BOOLEAN NOT NULL
 );
 
--- The two lists are in the same order, here and in stage_digests.
+-- A row for each value, since DuckDB reads lists 2,048 at a time however long they are.
 CREATE TABLE stage_vectors (
     stage_id  BIGINT NOT NULL,
     name      VARCHAR NOT NULL,
     by_tensor BOOLEAN NOT NULL,  -- such vectors are long, and are read only when needed
-    labels    VARCHAR[] NOT NULL,
-    vector    DOUBLE[] NOT NULL
+    label     VARCHAR NOT NULL,
+    value     DOUBLE NOT NULL
 );
 
 -- One row for each owner and each save that it has seen.
@@ -80,6 +80,7 @@ CREATE TABLE judgements (
     streaks          JSON NOT NULL DEFAULT '{}',  -- rule: checkpoints in a row for which it held
     owner            VARCHAR NOT NULL,  -- 'watch ' and its source, 'base ...', or a command's options
     context          BOOLEAN NOT NULL,  -- judged only as the history of one that was asked about
+    first_seen_at    TIMESTAMP NOT NULL,
     overwritten      BOOLEAN NOT NULL DEFAULT false,  -- anything was saved in its place since
     stage_ids        BIGINT[] NOT NULL,               -- the shallowest first
     marks            UBIGINT[] NOT NULL,              -- by which copies are found
@@ -153,6 +154,7 @@ WHERE derived ORDER BY ALL;
 
 INSERT INTO judgements BY NAME
 SELECT results.* REPLACE (own.new_id AS id, bases.new_id AS base_id), own.owner, false AS context,
+       min(screened_at) OVER (PARTITION BY place, fingerprint) AS first_seen_at,
        revision IS NULL AND (superseded OR position < max(position) OVER (PARTITION BY place))
            AS overwritten,
        if(id IN (SELECT id FROM stages), [id], []) AS stage_ids,
@@ -221,19 +223,37 @@ DROP TABLE findings;
 DROP TABLE tensor_digests;
 DROP TABLE sketches;
 
--- Where owners differ, the greatest authority is shown: a watch entry's, and then the most severe.
+-- `effort` is what went into a verdict: each depth that was reached, a base, and any other option.
 CREATE VIEW given_judgements AS
-SELECT *, row(
-    starts_with(owner, 'watch '), NOT starts_with(owner, 'base '),
-    list_position(['unreadable', 'ok', 'warning', 'critical'], verdict),
-    list_position(['sample', 'embeddings', 'weights', 'probe'], depth), screened_at, id
-) AS authority
+SELECT *, split_part(fingerprint, '.', 1) AS save, starts_with(owner, 'watch ') AS watched,
+       list_position(['ok', 'warning', 'unreadable', 'critical'], verdict) AS gravity,
+       ['sample', 'embeddings', 'weights', 'probe'][:list_position(
+           ['sample', 'embeddings', 'weights', 'probe'], if(unreadable IS NULL, depth, 'sample'))]
+       || if(base_id IS NULL, [], ['base'])
+       || regexp_extract_all(owner, ' --(?:policy|params|domain|reference-text|domain-tokens) ')
+           AS effort
 FROM judgements WHERE verdict IS NOT NULL AND NOT context;
 
-CREATE VIEW results AS
-SELECT * EXCLUDE (context, overwritten, stage_ids, marks, borrowed, base_target, base_fingerprint,
-                  distrusted, memory, stale_since, authority)
+-- Where owners differ, a watch entry's verdict is shown, or else the gravest that still stands.
+-- A command's stands until a later command has looked at the same save with no less effort.
+CREATE VIEW ranked_judgements AS
+WITH asked AS (
+    SELECT id, place, save, screened_at, effort FROM given_judgements
+    WHERE NOT (watched OR starts_with(owner, 'base '))
+), outdone AS (
+    SELECT earlier.id FROM asked AS earlier JOIN asked AS later USING (place, save)
+    WHERE (later.screened_at, later.id) > (earlier.screened_at, earlier.id)
+        AND list_has_all(later.effort, earlier.effort)
+)
+SELECT *, id NOT IN (FROM outdone) AS stands,
+       row(watched, NOT starts_with(owner, 'base '), stands, gravity, len(effort), screened_at, id)
+           AS authority
 FROM given_judgements;
+
+CREATE VIEW results AS
+SELECT * EXCLUDE (context, first_seen_at, overwritten, stage_ids, marks, borrowed, base_target,
+                  base_fingerprint, distrusted, memory, stale_since)
+FROM judgements WHERE verdict IS NOT NULL AND NOT context;
 
 CREATE VIEW result_stages AS
 SELECT id AS result_id, unnest(stage_ids) AS stage_id, generate_subscripts(stage_ids, 1) AS turn
@@ -264,16 +284,15 @@ CREATE VIEW sketches AS
 SELECT result_id, part, sketch FROM result_stages JOIN stage_sketches USING (stage_id);
 
 CREATE VIEW vectors AS
-SELECT result_id, name, unnest(labels) AS label, unnest(vector) AS value
-FROM result_stages JOIN stage_vectors USING (stage_id);
+SELECT result_id, name, label, value FROM result_stages JOIN stage_vectors USING (stage_id);
 
 -- Each checkpoint once, as it was last seen.
 CREATE VIEW checkpoints AS
 SELECT id, run, checkpoint, stage, step, depth, verdict, base, domain, last_good, saved_at,
        screened_at, run_key, position, abandoned_at, owner
 FROM (
-    SELECT *, max(screened_at) OVER (PARTITION BY place, position, fingerprint) AS seen_at
-    FROM given_judgements WHERE NOT superseded
+    SELECT *, max(screened_at) OVER (PARTITION BY place, position, save) AS seen_at
+    FROM ranked_judgements WHERE NOT superseded
 )
 QUALIFY row_number() OVER (PARTITION BY place, position ORDER BY seen_at DESC, authority DESC) = 1;
 
@@ -287,26 +306,39 @@ FROM checkpoints JOIN judgement_findings ON result_id = id;
 
 CREATE VIEW owned_runs AS
 SELECT run, run_key, checkpoints, flagged, latest, step, verdict, last_good, screened_at, latest_id,
-       first_bad, owner,
-       row(owner IN (SELECT 'watch ' || source FROM sources WHERE active), NOT left_behind, position,
-           latest_at, starts_with(owner, 'watch '),
-           list_position(['ok', 'warning', 'unreadable', 'critical'], verdict), authority
-       ) AS authority
+       first_bad, owner, watched, effort, position, reach, judged_at, left_behind
 FROM (
     SELECT run_key, arg_max(run, screened_at) AS run, count(*) AS checkpoints,
            count(*) FILTER (verdict <> 'ok') AS flagged, max(screened_at) AS screened_at
     FROM checkpoints GROUP BY run_key
 ) JOIN run_states USING (run_key)
 JOIN (
-    SELECT id AS latest_id, checkpoint AS latest, step, position, authority,
-           max(screened_at) OVER saves AS latest_at,
-           bool_or(superseded OR abandoned_at IS NOT NULL) OVER saves AS left_behind
+    SELECT owner, run_key, max(position) AS reach, max(screened_at) AS judged_at
+    FROM given_judgements GROUP BY ALL
+) USING (owner, run_key)
+JOIN (
+    SELECT id AS latest_id, checkpoint AS latest, step, position, watched, effort,
+           bool_or(superseded OR abandoned_at IS NOT NULL) OVER (PARTITION BY place, save)
+               AS left_behind
     FROM given_judgements
     WHERE place IN (SELECT place FROM judgements WHERE id IN (SELECT latest_id FROM run_states))
-    WINDOW saves AS (PARTITION BY place, fingerprint)
 ) USING (latest_id);
 
--- Each run as one owner sees it: its watch entry, or else whoever has followed it furthest.
+-- Each run as one owner sees it: the gravest view that still stands. A command's stands until a
+-- watch entry has got as far, or a later command has with no less effort.
 CREATE VIEW runs AS
-SELECT * EXCLUDE (authority) FROM owned_runs
-QUALIFY row_number() OVER (PARTITION BY run_key ORDER BY authority DESC) = 1;
+WITH views AS MATERIALIZED (FROM owned_runs), outdone AS (
+    SELECT this.latest_id FROM views AS this JOIN views AS other USING (run_key)
+    WHERE NOT this.watched AND other.reach >= this.position AND (other.watched OR (
+        other.judged_at > this.judged_at AND list_has_all(other.effort, this.effort)
+        AND NOT starts_with(other.owner, 'base ')))
+)
+SELECT run, run_key, checkpoints, flagged, latest, step, verdict, last_good, screened_at, latest_id,
+       first_bad, owner
+FROM views
+QUALIFY row_number() OVER (
+    PARTITION BY run_key
+    ORDER BY latest_id IN (FROM outdone) OR (left_behind AND NOT watched), starts_with(owner, 'base '),
+             list_position(['critical', 'unreadable', 'warning', 'ok'], verdict),
+             position DESC, judged_at DESC
+) = 1;
