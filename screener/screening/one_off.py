@@ -57,7 +57,11 @@ Each = Callable[[Callable[[Entrant], _Outcome], Sequence[Entrant]], Iterable[_Ou
 
 @contextmanager
 def open_one_off(
-    settings: Settings, *, scheduler: str | None = None, default_base: str | None = None
+    settings: Settings,
+    *,
+    scheduler: str | None = None,
+    measurer: Measures | None = None,
+    default_base: str | None = None,
 ) -> Iterator["OneOff"]:
     """Keeps one measurer and one database for as many checkpoints as the block screens."""
     plan = Plan.load(settings, default_base=default_base)
@@ -67,9 +71,8 @@ def open_one_off(
         if scheduler:
             from screener.measure.cluster import ClusterMeasurer
 
-            measurer: Measures = stack.enter_context(ClusterMeasurer(scheduler, resources))
-        else:
-            measurer = stack.enter_context(Measurer(resources))
+            measurer = stack.enter_context(ClusterMeasurer(scheduler, resources))
+        measurer = measurer or stack.enter_context(Measurer(resources))
         stop = threading.Event()
         stack.callback(stop.set)
         yield OneOff(database, measurer, plan, stop)

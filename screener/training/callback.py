@@ -1,7 +1,9 @@
 """Screens each checkpoint that a Trainer saves."""
 
 import logging
-from contextlib import ExitStack
+import time
+from collections import deque
+from concurrent.futures import Future, wait
 from pathlib import Path
 from typing import Any, Unpack
 
@@ -14,22 +16,24 @@ from transformers import (
     TrainingArguments,
 )
 
-from screener.core.errors import ScreenerError
 from screener.core.settings import Settings
 from screener.core.verdicts import Severity, Verdict
 from screener.judge.judgement import Result
 from screener.measure.metrics import integrity
-from screener.screening.one_off import OneOff, open_one_off
+from screener.training.background import Background
 
 log = logging.getLogger(__name__)
 
 # Nearly always zero, so each would be an empty chart. The verdict speaks for them.
 _FAULT_COUNTS = {metric.name for metric in integrity.METRICS}
 _VERDICT_LEVELS = {Verdict.OK: 0, Verdict.WARNING: 1, Verdict.CRITICAL: 2, Verdict.UNREADABLE: 3}
+# The other ranks end the job when they have waited for `ddp_timeout`.
+_SHARE_OF_TIMEOUT = 0.25
+_LONGEST_PAUSE = 60.0
 
 
 class ScreenerCallback(TrainerCallback):
-    """Logs each save's metrics to the trainer's trackers, and can stop the run on a critical one.
+    """Screens each save in the background, logs its metrics, and can stop the run on a bad one.
 
     Use ``trainer.add_callback(ScreenerCallback(trainer))``. The options are those of
     ``screener.screen``. A failure to screen is logged, and never ends the run.
@@ -39,57 +43,113 @@ class ScreenerCallback(TrainerCallback):
         self, trainer: Trainer, *, stop_on_critical: bool = False, **settings: Unpack[Settings]
     ) -> None:
         self.results: list[Result] = []
-        """One for each save so far, on the process that saves."""
+        """One for each save that has been screened, on the process that saves."""
         self._trainer = trainer
         self._stop_on_critical = stop_on_critical
         self._settings = settings
         self._loaded_from = _loaded_from(trainer.model)
-        self._screener: OneOff | None = None
-        self._cleanup = ExitStack()
+        self._background: Background | None = None
+        self._outcomes: deque[Future[Result | None]] = deque()
+        self._awaiting = False
+        """Whether any verdict is still to come. Every rank holds the same answer."""
+        self._last_wait_ends: float | None = None
 
     def on_train_begin(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         """A mistake in the options is raised here, before any training is spent."""
-        self._cleanup.close()
+        self._finish()
         if state.is_world_process_zero:
-            one_off = open_one_off(self._settings, default_base=self._loaded_from)
-            self._screener = self._cleanup.enter_context(one_off)
+            self._background = Background(self._settings, self._loaded_from)
 
     def on_save(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        folder = Path(args.output_dir or "") / f"checkpoint-{state.global_step}"
-        result = self._screen(self._screener, folder) if self._screener else None
-        if self._stop_on_critical:
-            critical = [result is not None and result.verdict is Verdict.CRITICAL]
-            # Every rank must stop at the same step, or the others would wait for ever.
-            if torch.distributed.is_available() and torch.distributed.is_initialized():
-                torch.distributed.broadcast_object_list(critical, src=0)
-            control.should_training_stop |= critical[0]
+        self._awaiting = True
+        if self._background:
+            folder = Path(args.output_dir or "") / f"checkpoint-{state.global_step}"
+            self._outcomes.append(self._background.submit(folder))
+        if control.should_training_stop:
+            self._collect_the_rest(args, control)
+
+    def on_step_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        # The next save may rotate away the last good one, so it waits a little for the verdict.
+        may_wait = self._stop_on_critical and control.should_save
+        seconds = min(_LONGEST_PAUSE, args.ddp_timeout * _SHARE_OF_TIMEOUT) if may_wait else 0
+        critical = self._collect(control, time.monotonic() + seconds)
+        if not (self._stop_on_critical and self._awaiting):
+            return
+        news = [critical, bool(self._outcomes)]
+        if _is_distributed():  # Every rank must stop at one step, or the others wait for ever.
+            torch.distributed.broadcast_object_list(news, src=0)
+        critical, self._awaiting = news
+        if critical:
+            control.should_training_stop, control.should_save = True, False
+
+    def on_epoch_end(
+        self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
+    ) -> None:
+        self.on_step_end(args, state, control)
+        if control.should_training_stop:  # Trackers close their runs when training ends.
+            self._collect_the_rest(args, control)
 
     def on_train_end(
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
-        self._cleanup.close()
+        self._collect_the_rest(args, control)
+        if self._outcomes:
+            log.warning(
+                "%d saves are not screened yet, and the other ranks cannot wait. "
+                "Run `screener check %s`.",
+                len(self._outcomes),
+                args.output_dir,
+            )
+        self._finish()
 
-    def _screen(self, screener: OneOff, folder: Path) -> Result | None:
-        try:
-            result = screener.screen_targets([str(folder)])[-1]
-        except Exception as error:  # Not even a bug of ours may cost the user a run.
-            unexpected = not isinstance(error, ScreenerError)
-            log.warning("%s was not screened: %s", folder, error, exc_info=unexpected)
-            return None
+    def _collect_the_rest(self, args: TrainingArguments, control: TrainerControl) -> None:
+        if _is_distributed() and self._last_wait_ends is None:
+            self._last_wait_ends = time.monotonic() + args.ddp_timeout * _SHARE_OF_TIMEOUT
+        self._collect(control, self._last_wait_ends)
+
+    def _collect(self, control: TrainerControl, deadline: float | None) -> bool:
+        """Report what has been screened by then. Returns whether any of it was critical."""
+        critical = False
+        while self._outcomes:
+            left = None if deadline is None else max(0, deadline - time.monotonic())
+            if not wait([self._outcomes[0]], left).done:
+                break
+            if result := self._outcomes.popleft().result():
+                self._report(result, control)
+                critical |= result.verdict is Verdict.CRITICAL
+        return critical
+
+    def _report(self, result: Result, control: TrainerControl) -> None:
         self.results.append(result)
         for finding in result.findings:
             if finding.severity is not Severity.NOTICE:
-                log.warning(
-                    "%s: %s, %s: %s", folder, finding.severity, finding.rule, finding.message
-                )
+                told = (result.checkpoint, finding.severity, finding.rule, finding.message)
+                log.warning("%s: %s, %s: %s", *told)
         values = result.measurement.readings.values
-        metrics = {f"screener/{n}": r.value for n, r in values.items() if n not in _FAULT_COUNTS}
-        self._trainer.log(metrics | {"screener/verdict": _VERDICT_LEVELS[result.verdict]})
-        return result
+        metrics = {name: r.value for name, r in values.items() if name not in _FAULT_COUNTS}
+        metrics |= {"verdict": _VERDICT_LEVELS[result.verdict], "step": result.step or 0}
+        should_log = control.should_log  # Logging clears it, which would drop the trainer's own.
+        try:
+            self._trainer.log({f"screener/{name}": value for name, value in metrics.items()})
+        except Exception:
+            log.warning("The metrics of %s were not logged.", result.checkpoint, exc_info=True)
+        control.should_log = should_log
+
+    def _finish(self) -> None:
+        if self._background:
+            self._background.finish()
+        self._background, self._last_wait_ends, self._awaiting = None, None, False
+        self._outcomes.clear()
+
+
+def _is_distributed() -> bool:
+    return torch.distributed.is_available() and torch.distributed.is_initialized()
 
 
 def _loaded_from(model: Any) -> str | None:

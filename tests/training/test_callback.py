@@ -1,3 +1,6 @@
+import threading
+from pathlib import Path
+
 import peft
 import pytest
 from transformers import (
@@ -20,7 +23,7 @@ class Tracker(TrainerCallback):
 
     def on_log(self, args, state, control, logs, **_):
         if "screener/output_epsilon" in logs:
-            self.verdicts[state.global_step] = logs["screener/verdict"]
+            self.verdicts[logs["screener/step"]] = logs["screener/verdict"]
 
 
 class Collapse(TrainerCallback):
@@ -55,9 +58,39 @@ def test_each_save_is_logged_and_a_collapse_stops_the_run():
     trainer.train()
 
     assert tracker.verdicts == {2: 0, 4: 2}
+    assert (trainer.state.global_step <= 6, Path("run/checkpoint-6").exists()) == (True, False)
     last = callback.results[-1]
     assert "collapsed" in [finding.rule for finding in last.findings]
     assert (last.base, last.last_good) == ("base", "run/checkpoint-2")
+
+
+def test_training_goes_on_meanwhile_and_keeps_its_own_log(monkeypatch):
+    screen, last_step = OneOff.screen_targets, threading.Event()
+
+    class Release(TrainerCallback):
+        def on_step_begin(self, args, state, control, **_):
+            if state.global_step == 7:
+                last_step.set()
+
+    def slowly(one_off, targets):
+        assert last_step.wait(60)
+        return screen(one_off, targets)
+
+    monkeypatch.setattr(OneOff, "screen_targets", slowly)
+    trainer = trainer_with(Release())
+    trainer.args.logging_steps, trainer.args.save_total_limit = 1, 2
+    callback = ScreenerCallback(trainer, depth="sample", base=False)
+    trainer.add_callback(callback)
+
+    trainer.train()
+
+    # Rotation took the first before its turn, and may have taken the second.
+    assert [(result.step, result.verdict) for result in callback.results][-2:] == [
+        (6, "ok"),
+        (8, "ok"),
+    ]
+    assert {result.verdict for result in callback.results} == {"ok"}
+    assert [log["step"] for log in trainer.state.log_history if "loss" in log] == [*range(1, 9)]
 
 
 def test_a_failure_to_screen_does_not_end_the_run(tmp_path, caplog):

@@ -1,0 +1,63 @@
+"""Screens saves one after another, on a thread and in a process of its own."""
+
+import logging
+import threading
+from concurrent.futures import Future
+from contextlib import ExitStack, closing
+from pathlib import Path
+from queue import SimpleQueue
+
+from screener.core.errors import ScreenerError
+from screener.core.resources import Resources
+from screener.core.settings import Settings
+from screener.daemon.isolation import IsolatedMeasurer
+from screener.judge.judgement import Result
+from screener.measure.probe.gpus import check_device
+from screener.screening.one_off import open_one_off
+
+log = logging.getLogger(__name__)
+
+_NICE = 10
+
+
+class Background:
+    """Raises a mistake in the settings at once, and nothing after that."""
+
+    def __init__(self, settings: Settings, default_base: str | None) -> None:
+        check_device(device := settings.get("device") or Resources.device)
+        self._cleanup = ExitStack()
+        # A reader that crashes, or runs out of memory, must not take the trainer with it.
+        measurer = IsolatedMeasurer(Resources(device=device), _NICE, "text", warm=False)
+        self._cleanup.enter_context(closing(measurer))
+        opened = open_one_off(settings, measurer=measurer, default_base=default_base)
+        self._one_off = self._cleanup.enter_context(opened)
+        self._waiting: SimpleQueue[tuple[Path, Future[Result | None]] | None] = SimpleQueue()
+        threading.Thread(target=self._work, name="screener", daemon=True).start()
+
+    def submit(self, folder: Path) -> Future[Result | None]:
+        """Gives None if it could not be screened."""
+        outcome: Future[Result | None] = Future()
+        self._waiting.put((folder, outcome))
+        return outcome
+
+    def finish(self) -> None:
+        """Lets go of everything once what was submitted is done."""
+        self._waiting.put(None)
+
+    def _work(self) -> None:
+        with self._cleanup:
+            while job := self._waiting.get():
+                folder, outcome = job
+                outcome.set_result(self._screen(folder))
+
+    def _screen(self, folder: Path) -> Result | None:
+        try:
+            result = self._one_off.screen_targets([str(folder)])[-1] if folder.exists() else None
+        except Exception as error:  # Not even a bug of ours may cost the user a run.
+            unexpected = not isinstance(error, ScreenerError)
+            log.warning("%s was not screened: %s", folder, error, exc_info=unexpected)
+            return None
+        if result is None or (result.measurement.unreadable and not folder.exists()):
+            log.warning("%s was not screened: it was deleted first.", folder)
+            return None
+        return result
