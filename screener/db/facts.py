@@ -14,7 +14,8 @@ from screener.db.times import from_stored
 from screener.measure.measurement import Description, Signature, Stage
 from screener.measure.readings import Basis, Reading, Readings
 
-_DETAILS = ("stage_readings", "stage_vectors", "stage_digests", "stage_sketches")
+_VECTORS = ("stage_vectors", "stage_tensor_vectors")
+_DETAILS = ("stage_readings", "stage_digests", "stage_sketches", *_VECTORS)
 _shared_basis = lru_cache(maxsize=256)(Basis)
 
 
@@ -51,12 +52,11 @@ def details(
     """Only the ``signed`` come with what is kept for each tensor, which is most of the bytes."""
     values = rows.details(connection, "stage_readings", "stage_id", ids)
     vectors: defaultdict[int, dict[str, dict[str, float]]] = defaultdict(dict)
-    query = f"""
-        SELECT stage_id, name, list(label ORDER BY rowid), list(value ORDER BY rowid)
-        FROM stage_vectors
-        WHERE {rows.among("stage_id", ids)} AND (NOT by_tensor OR {rows.among("stage_id", signed)})
-        GROUP BY ALL
-    """
+    query = " UNION ALL ".join(
+        f"SELECT stage_id, name, list(label ORDER BY rowid), list(value ORDER BY rowid) "
+        f"FROM {table} WHERE {rows.among('stage_id', wanted)} GROUP BY ALL"
+        for table, wanted in zip(_VECTORS, (ids, signed), strict=True)
+    )
     for number, name, *lists in connection.execute(query).fetchall():
         vectors[number][name] = _paired(*lists)
     digests = rows.details(connection, "stage_digests", "stage_id", signed)
@@ -100,9 +100,11 @@ def add(connection: Connection, stages: Sequence[Stage]) -> range:
     [first] = rows.select_ids(connection, "SELECT coalesce(max(id), 0) + 1 FROM stages")
     made = [_rows(number, stage) for number, stage in enumerate(stages, first)]
     for table in ("stages", *_DETAILS):
-        spread = "stage_id, name, by_tensor, unnest(labels) AS label, unnest(vector) AS value"
-        columns = spread if table == "stage_vectors" else "*"
-        rows.insert(connection, table, (row for each in made for row in each[table]), columns)
+        spread = "stage_id, name, unnest(labels) AS label, unnest(vector) AS value"
+        columns = spread if table in _VECTORS else "*"
+        rows.insert(
+            connection, table, (row for each in made for row in each.get(table, ())), columns
+        )
     return range(first, first + len(stages))
 
 
@@ -124,7 +126,6 @@ def _rows(number: int, stage: Stage) -> dict[str, list[rows.Row]]:
         "description": vars(stage.description),
         "unchecked": readings.unchecked,
     }
-    by_tensor = {"by_tensor": stage.depth is Depth.WEIGHTS}
     return {
         "stages": [own],
         "stage_readings": [
@@ -133,8 +134,8 @@ def _rows(number: int, stage: Stage) -> dict[str, list[rows.Row]]:
             | {"stderr": reading.stderr, "evidence": reading.evidence, **vars(reading.basis)}
             for ordinal, (metric, reading) in enumerate(readings.values.items())
         ],
-        "stage_vectors": [
-            of | by_tensor | {"name": name, "labels": list(vector), "vector": list(vector.values())}
+        "stage_tensor_vectors" if stage.depth is Depth.WEIGHTS else "stage_vectors": [
+            of | {"name": name, "labels": list(vector), "vector": list(vector.values())}
             for name, vector in readings.vectors.items()
         ],
         "stage_digests": [

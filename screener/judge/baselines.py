@@ -1,13 +1,14 @@
 """What a run's earlier checkpoints offer a rule, built up one position at a time."""
 
 from collections import defaultdict, deque
-from collections.abc import Callable, Collection, Iterable, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from statistics import median
 from typing import NamedTuple
 
 from screener.core.depth import Depth
 from screener.core.verdicts import Verdict
 from screener.judge.entry import Entry, Memory
+from screener.judge.rules.names import better
 from screener.measure.measurement import Measurement
 from screener.measure.readings import Basis, Reading
 
@@ -37,7 +38,7 @@ class _Position(NamedTuple):
 class Baselines:
     """Follows the given metrics. Each basis of a metric is a series of its own."""
 
-    def __init__(self, metrics: Collection[str]) -> None:
+    def __init__(self, metrics: Mapping[str, Collection[str]]) -> None:
         self._metrics = metrics
         self._window: deque[_Position] = deque(maxlen=WINDOW)
         self.latest: dict[_Series, Baseline] = {}
@@ -151,9 +152,12 @@ class Baselines:
         value = baseline.reading.value
         self.latest[series], self._holders["latest", series] = baseline, entries
         self.bases[series[0]] = series[1]
-        if value <= self.lowest.get(series, baseline).reading.value:
+        # Only the extremes that a rule asks for, since each is one more row to read back.
+        scopes, lower = self._metrics[series[0]], better(series[0]) == "lower"
+        if "best" in scopes and lower and value <= self.lowest.get(series, baseline).reading.value:
             self.lowest[series], self._holders["lowest", series] = baseline, entries
-        if value >= self.highest.get(series, baseline).reading.value:
+        wants_highest = "peak" in scopes or ("best" in scopes and not lower)
+        if wants_highest and value >= self.highest.get(series, baseline).reading.value:
             self.highest[series], self._holders["highest", series] = baseline, entries
 
 

@@ -31,10 +31,13 @@ class Criteria:
         return hashlib.sha256(spelled.encode()).hexdigest()[:16]
 
     @cached_property
-    def followed_metrics(self) -> set[str]:
-        """Those of which the rules need a history."""
-        names = (name for name in self.policy.names if name.is_metric and name.scope in BASELINES)
-        return {measured_as(name.key, self.domain) for name in names}
+    def followed_metrics(self) -> dict[str, set[str]]:
+        """Those of which the rules need a history, each with the prefixes that they use."""
+        followed: dict[str, set[str]] = {}
+        for name in self.policy.names:
+            if name.is_metric and name.scope in BASELINES:
+                followed.setdefault(measured_as(name.key, self.domain), set()).add(name.scope)
+        return followed
 
 
 @dataclass(frozen=True)

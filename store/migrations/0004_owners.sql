@@ -35,12 +35,14 @@ CREATE TABLE stage_readings (
 
 -- A row for each value, since DuckDB reads lists 2,048 at a time however long they are.
 CREATE TABLE stage_vectors (
-    stage_id  BIGINT NOT NULL,
-    name      VARCHAR NOT NULL,
-    by_tensor BOOLEAN NOT NULL,  -- such vectors are long, and are read only when needed
-    label     VARCHAR NOT NULL,
-    value     DOUBLE NOT NULL
+    stage_id BIGINT NOT NULL,
+    name     VARCHAR NOT NULL,
+    label    VARCHAR NOT NULL,
+    value    DOUBLE NOT NULL
 );
+
+-- The vectors by tensor. They are long, and are read only for a checkpoint's neighbours.
+CREATE TABLE stage_tensor_vectors AS FROM stage_vectors;
 
 -- One row for each owner and each save that it has seen.
 CREATE TABLE judgements (
@@ -284,7 +286,8 @@ CREATE VIEW sketches AS
 SELECT result_id, part, sketch FROM result_stages JOIN stage_sketches USING (stage_id);
 
 CREATE VIEW vectors AS
-SELECT result_id, name, label, value FROM result_stages JOIN stage_vectors USING (stage_id);
+SELECT result_id, name, label, value
+FROM result_stages JOIN (FROM stage_vectors UNION ALL FROM stage_tensor_vectors) USING (stage_id);
 
 -- Each checkpoint once, as it was last seen.
 CREATE VIEW checkpoints AS
