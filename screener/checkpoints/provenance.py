@@ -59,7 +59,7 @@ def read_progress(folder: Folder) -> Progress:
     """From the files that transformers' Trainer leaves."""
     state = _trainer_state(folder)
     step, last = state.get("global_step"), state.get("max_steps")
-    if type(step) is not int:
+    if type(step) is not int or not 0 <= step < 2**63:
         return Progress(finished=True if _is_final_save(folder) else None)
     if _was_stopped(state):
         return Progress(step, True)

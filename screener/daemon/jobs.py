@@ -26,7 +26,7 @@ from screener.daemon.watches import Watch
 from screener.db import judgements, outbox, queue
 from screener.db.database import Connection, Database
 from screener.db.queue import Job, State
-from screener.judge.entry import BaseRef
+from screener.judge.entry import BaseRef, Entry
 from screener.measure.assembly import unreadable
 from screener.measure.measurement import Measurement
 from screener.measure.measurer import Measures, current_fingerprint
@@ -121,7 +121,7 @@ class JobRunner:
             raise ChangedError(f"{job.location.name} changed while it was being read.")
         if measurement.maybe_unfinished:
             self._wait_until_at_rest(job, watch)
-        base = self._base_of(job, watch, screener, measurement)
+        base = self._base_of(job, watch, screener, measurement, earlier)
         outcome = _Outcome(measurement, base, screener.look_closer(measurement, base, later=True))
         if measurement.worth_retrying:
             probe = measurement.readings.values.get("probe_failed")
@@ -151,11 +151,16 @@ class JobRunner:
             self._not_before(job.changed_at + settle + watch.entry.interval, reason)
 
     def _base_of(
-        self, job: Job, watch: Watch, screener: Screener, measurement: Measurement
+        self,
+        job: Job,
+        watch: Watch,
+        screener: Screener,
+        measurement: Measurement,
+        earlier: Entry | None,
     ) -> BaseRef:
         found, base = screener.base_of(measurement, wait=False)
         if base.location and not (base.result or base.error):
-            if not job.recorded:
+            if earlier is None or earlier.measurement.version != measurement.version:
                 # A base may take long to fetch, and a broken checkpoint's alert needs none.
                 self._store(job, watch, _Outcome(measurement, found), release=False)
             found, base = screener.base_of(measurement)
@@ -196,8 +201,11 @@ class JobRunner:
             self._store(job, watch, outcome, release=True)
         except Exception as error:  # Or the job would stay claimed until the next start.
             log.exception("Judging %s failed.", job.location.name)
-            self._count_failure(job, _unexpected(error))
-            self._commit(lambda connection: queue.release(connection, job))
+            self._count_failure(job, reason := _unexpected(error))
+            try:
+                self._store(job, watch, _stand_in(job, watch, reason), release=True)
+            except Exception:
+                self._commit(lambda connection: queue.release(connection, job))
 
     def _store(self, job: Job, watch: Watch, outcome: _Outcome | None, *, release: bool) -> None:
         run_key = job.location.run_key

@@ -65,4 +65,5 @@ def log_verdicts(watch: Watch, progress: Progress) -> list[Result]:
 def _has_ended(watch: Watch, run: RunProgress, state: RunState, now: datetime) -> bool:
     if run.saved_at is None:
         return state.ended
-    return run.unscreened == 0 and now - run.saved_at >= watch.entry.ended_after
+    is_idle = now - run.saved_at >= watch.entry.ended_after
+    return is_idle and (state.ended or run.unscreened == 0)

@@ -46,7 +46,7 @@ Held = dict[str, tuple[str, bool]]
 """Place → its fingerprint, and whether it was complete."""
 
 _FRESH_START = (
-    "state = 'waiting', recorded = false, attempts = 0, delays = 0, interruptions = 0, "
+    "state = 'waiting', attempts = 0, delays = 0, interruptions = 0, "
     "awaited_base = NULL, reason = NULL"
 )
 # Equal content waits for the copy that is being measured, and then reuses its measurement.
@@ -92,7 +92,9 @@ def offer(
 ) -> None:
     """Queue new checkpoints, and start again on those whose files have changed.
 
-    ``just_changed`` overrules the files' own times, which a copy may have kept from long ago.
+    A save that has a result keeps its times when it is merely touched, so that a run which has
+    ended or stalled stays so. ``just_changed`` overrules the files' own times, which a copy may
+    have kept from long ago.
     """
     now = connection.now
     for start in range(0, len(sightings), _BATCH):
@@ -102,7 +104,12 @@ def offer(
             f"""
             MERGE INTO queue USING ({_SIGHTED}) AS seen
             ON queue.source = $source AND queue.place = seen.place
-            WHEN MATCHED THEN UPDATE SET {_FRESH_START}, fingerprint = seen.fingerprint,
+            WHEN MATCHED AND recorded AND state <> 'gone'
+                AND split_part(queue.fingerprint, '.', 1) = split_part(seen.fingerprint, '.', 1)
+            THEN UPDATE SET {_FRESH_START}, fingerprint = seen.fingerprint, due_at = $now,
+                location = seen.location, complete = seen.complete
+            WHEN MATCHED THEN UPDATE SET {_FRESH_START}, recorded = false,
+                fingerprint = seen.fingerprint,
                 location = seen.location, run_key = seen.run_key, position = seen.position,
                 size_bytes = seen.size_bytes, complete = seen.complete, first_scan = $first_scan,
                 changed_at = seen.changed_at, queued_at = $now, due_at = $now
@@ -146,7 +153,7 @@ def withdraw(connection: Connection, source: str, places: Collection[str]) -> No
 
 def start_over(connection: Connection, source: str) -> None:
     connection.execute(
-        f"UPDATE queue SET {_FRESH_START}, first_scan = true, queued_at = $1, due_at = $1 "
+        f"UPDATE queue SET {_FRESH_START}, first_scan = true, due_at = $1 "
         "WHERE source = $2 AND state <> 'gone'",
         [to_stored(connection.now), source],
     )
@@ -154,7 +161,7 @@ def start_over(connection: Connection, source: str) -> None:
 
 def retry_failed(connection: Connection) -> None:
     connection.execute(
-        f"UPDATE queue SET {_FRESH_START}, queued_at = $1, due_at = $1 "
+        f"UPDATE queue SET {_FRESH_START}, due_at = $1 "
         "WHERE state = 'set_aside' OR (state = 'waiting' AND attempts > 0) "
         f"OR (source, place) IN (SELECT (source, place) FROM {_BASES} WHERE base_fingerprint = '')",
         [to_stored(connection.now)],
@@ -170,7 +177,7 @@ def bases_in_use(connection: Connection, source: str) -> list[tuple[str, str]]:
 def retry_with_base(connection: Connection, source: str, target: str, fingerprint: str) -> None:
     connection.execute(
         f"""
-        UPDATE queue SET {_FRESH_START}, queued_at = $1, due_at = $1
+        UPDATE queue SET {_FRESH_START}, due_at = $1
         WHERE source = $2 AND place IN (
             SELECT place FROM {_BASES}
             WHERE source = $2 AND base_target = $3 AND base_fingerprint = $4)
@@ -289,7 +296,8 @@ def first_scan_is_over(connection: Connection, source: str) -> bool:
     [(over,)] = connection.execute(
         """
         SELECT EXISTS (FROM sources WHERE source = $1 AND scanned_at IS NOT NULL) AND NOT EXISTS (
-            FROM queue WHERE source = $1 AND first_scan AND state = 'waiting' AND NOT recorded)
+            FROM queue WHERE source = $1 AND first_scan AND state = 'waiting'
+                AND (NOT recorded OR (attempts = 0 AND awaited_base IS NULL)))
         """,
         [source],
     ).fetchall()

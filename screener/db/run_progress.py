@@ -13,7 +13,7 @@ class RunProgress:
     run_key: str
     unscreened: int
     due: int
-    """How many of the unscreened are in hand or could be taken now."""
+    """How many are in hand or could be taken now."""
     saved_at: datetime | None
     """When its newest checkpoint appeared."""
     found_at: datetime | None
@@ -24,7 +24,7 @@ def load(connection: Connection, source: str, run_key: str | None = None) -> lis
     rows = connection.execute(
         """
         SELECT run_key, count(*) FILTER (state = 'waiting' AND NOT recorded),
-               count(*) FILTER (state = 'waiting' AND NOT recorded AND due_at <= $1),
+               count(*) FILTER (state = 'waiting' AND due_at <= $1),
                max(changed_at), arg_max(queued_at, changed_at)
         FROM run_progress LEFT JOIN queue USING (source, run_key)
         WHERE source = $2 AND ($3 IS NULL OR run_key = $3) GROUP BY ALL

@@ -170,6 +170,90 @@ def test_a_changed_policy_judges_the_run_again_and_a_renamed_entry_keeps_it(cli,
     assert len(measurer.measured) == 3
 
 
+def touch(folder):
+    """Changes every file's seal, as an upgrade does too."""
+    for file in Path(folder).rglob("*.safetensors"):
+        file.chmod(0o600)
+
+
+def test_screening_the_same_saves_again_ends_no_incident(cli, measurer, harmed):
+    Path("ended.yaml").write_text(
+        "extends: [default]\nrules: [{name: ended, severity: warning, when: now.finished}]"
+    )
+    write_config({"dir": "runs", "base": str(harmed)}, {"dir": "idle", "policy": "ended.yaml"})
+    for step in (10, 20):
+        write_checkpoint("idle", step, age=10**6 - step, marker=False)
+    write_checkpoint("runs/b", 10, age=900)
+    for name, content in checkpoint_files(11).items():  # A final model, which has no step.
+        Path("runs/b", name).write_bytes(content)
+    cli("watch", "--once")
+    write_checkpoint("runs/b", 20, nan=True)
+    cli("watch", "--once")
+    still_open = "SELECT subject FROM incidents WHERE kind = 'run' AND resolved_at IS NULL"
+    assert sorted(query(still_open)) == [("idle",), ("runs/a",), ("runs/b",)]
+
+    write_checkpoint("runs/a", 30, scale=4)
+    for upset in (lambda: touch("."), lambda: shutil.rmtree("pretrained") or touch("runs")):
+        upset()
+        assert cli("watch", "--once").out == ""
+    assert len(query(still_open)) == 3
+
+
+def test_a_shallower_entry_that_takes_a_run_over_erases_nothing(cli, measurer):
+    write_config()
+    write_checkpoint("runs/a", 10)
+    write_checkpoint("runs/a", 20, scale=4)
+    cli("watch", "--once")
+    write_checkpoint("runs/a", 30, scale=4)
+    assert cli("watch", "--once", "--dir", "runs/a", "--depth", "embeddings").out == ""
+    assert query("SELECT verdict FROM checkpoints WHERE step = 20") == [("critical",)]
+    assert cli("watch", "--once").out == ""
+    assert query("SELECT count(*) FROM checkpoints WHERE verdict = 'critical'") == [(2,)]
+
+
+def test_the_incident_of_an_entry_that_was_dropped_still_ends(cli, measurer):
+    write_config({"dir": "runs"}, {"dir": "runs/a"})
+    write_checkpoint("runs/a", 10)
+    write_checkpoint("runs/a", 20, nan=True)
+    cli("watch", "--once")
+    write_config({"dir": "runs/a"})
+    for step, still_open in ((30, 2), (40, 0)):
+        write_checkpoint("runs/a", step, nan=bool(still_open))
+        cli("watch", "--once")
+        assert query("SELECT count(*) FROM incidents WHERE resolved_at IS NULL") == [(still_open,)]
+
+
+def test_a_verdict_stands_until_somebody_looks_as_hard(cli, harmed):
+    def shown():
+        return query("SELECT verdict FROM runs WHERE run = 'runs/a'")[0][0]
+
+    cli("check", "runs/a", "--base", harmed, *WEIGHTS)
+    touch("runs")
+    write_checkpoint("runs/a", 30, scale=4)
+    assert cli("rank", "runs/a", *WEIGHTS).out.count(": critical, by") == 2
+    assert shown() == "critical"
+    cli("check", "runs/a", "--base", write_checkpoint("right", 0, scale=4), *WEIGHTS)
+    assert (shown(), {result.verdict for result in screener.history("runs/a")}) == ("ok", {"ok"})
+
+
+def test_a_command_that_is_ahead_of_the_daemon_is_shown_if_it_finds_worse(cli, measurer):
+    write_config()
+    write_checkpoint("runs/a", 10)
+    cli("watch", "--once")
+    cli("check", write_checkpoint("runs/a", 20, nan=True), *WEIGHTS)
+    assert query("SELECT verdict, step FROM runs") == [("critical", 20)]
+
+
+def test_a_folder_saved_over_with_an_earlier_step_is_not_vouched_for_by_the_later(cli, measurer):
+    write_config()
+    for step in (100, 300, 150):
+        shutil.rmtree("runs/a/last", ignore_errors=True)
+        write_checkpoint("runs/a", step, nan=step == 150).rename("runs/a/last")
+        told = cli("watch", "--once").out
+    assert told.startswith("Critical: nonfinite_weights")
+    assert query("SELECT verdict, last_good FROM runs") == [("critical", None)]
+
+
 def test_a_database_in_memory_leaves_no_file():
     folder = write_checkpoint("runs/a", 10)
     with open_one_off({"depth": "sample", "db": ":memory:"}) as one_off:
