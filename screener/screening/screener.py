@@ -2,7 +2,8 @@
 
 import logging
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterable
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from pathlib import Path
@@ -11,7 +12,7 @@ from typing import Protocol, TypeVar
 from cachetools import LRUCache
 
 from screener.checkpoints.provenance import declared_base
-from screener.core.errors import TransientError, UnsupportedError
+from screener.core.errors import GoneError, TransientError, UnreadableError, UnsupportedError
 from screener.core.location import Location
 from screener.core.retries import Retries
 from screener.core.text import is_utf8
@@ -25,6 +26,7 @@ from screener.measure.assembly import assemble, with_provenance
 from screener.measure.measurement import Measurement, Stage
 from screener.measure.measurer import Measures, current_fingerprint
 from screener.measure.recipe import Recipe
+from screener.screening import closer_look
 from screener.screening.bases import Base, Bases
 from screener.screening.ledger import Ledger
 from screener.screening.locks import Locks
@@ -102,6 +104,53 @@ class Screener:
             self._warned_of[target] = reason
         kept = self._kept_base(target, measurement.location.run_key)
         return replace(found, id=kept, no_base="" if kept else reason), base
+
+    def look_closer(
+        self, measurement: Measurement, base: BaseRef, *, later: bool = False
+    ) -> list[tuple[Measurement, BaseRef]]:
+        """What to record after it: itself with more text probed, if its verdict is near a bar.
+
+        With ``later``, also the steps after it that it brings near a bar as their baseline.
+        """
+        if not closer_look.is_possible(measurement, self.plan.recipe):
+            return []
+        with self.database.reading() as connection:
+            entries = self.plan.ledger.preview(connection, measurement, base, later=later)
+        closer = ((self._closer(e.measurement, e.doubts), e.base) for e in entries if e.doubts)
+        return [(found, ref) for found, ref in closer if found]
+
+    def _closer(
+        self, measurement: Measurement, doubts: Iterable[Measurement]
+    ) -> Measurement | None:
+        # The files must still be there, so that what others have measured only saves time.
+        recipe, baselines = self.plan.recipe, list(filter(self._is_there, doubts))
+        if closer_look.was_taken(measurement, baselines) or not self._is_there(measurement):
+            return None
+        location, longer = measurement.location, replace(recipe, probe_tokens=closer_look.TOKENS)
+        log.info("%s is near a rule's bar, so more text is probed.", location.name)
+        given = self.bases.locate(self.plan.base) if self.plan.base else Base()
+        probes = []
+        try:
+            first = self._from_stages(location, measurement.fingerprint, given, recipe)
+            for each in (measurement, *baselines):
+                again = self._from_stages(each.location, each.fingerprint, given, longer)
+                if again.fingerprint != each.fingerprint or not again.readings.get("probe_tokens"):
+                    return None
+                with self.database.transaction() as connection:
+                    facts.save(connection, again.stages)
+                probes.append(again.stages[-1])
+        except (UnreadableError, GoneError, TransientError):
+            if self._stop.is_set():
+                raise
+            return None  # An alert on the first look is better than none.
+        stages = [*first.stages, closer_look.joined(*probes)]
+        closer = assemble(location, recipe, stages)
+        return replace(closer, description=measurement.description)
+
+    def _is_there(self, measurement: Measurement) -> bool:
+        with suppress(UnreadableError, GoneError, TransientError):
+            return current_fingerprint(measurement.location) == measurement.fingerprint
+        return False
 
     def _kept_base(self, target: str, run_key: str) -> int | None:
         """What the run was last held to. Judged with none, its trouble might seem to be over."""

@@ -247,10 +247,10 @@ WITH asked AS (
     WHERE (later.screened_at, later.id) > (earlier.screened_at, earlier.id)
         AND list_has_all(later.effort, earlier.effort)
 )
-SELECT *, id NOT IN (FROM outdone) AS stands,
+SELECT *,
        row(watched, NOT starts_with(owner, 'base '), stands, gravity, len(effort), screened_at, id)
            AS authority
-FROM given_judgements;
+FROM (SELECT *, id NOT IN (FROM outdone) AS stands FROM given_judgements);
 
 CREATE VIEW results AS
 SELECT * EXCLUDE (context, first_seen_at, overwritten, stage_ids, marks, borrowed, base_target,

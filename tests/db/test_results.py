@@ -51,16 +51,19 @@ def test_the_same_save_keeps_its_row_and_its_id(connection):
 
 def test_owners_share_facts_and_keep_their_own_verdicts(connection):
     second = measured(2, bits_per_byte_prose=2)
-    record(connection, measured(1, bits_per_byte_prose=1), owner="strict")
-    for owner in ("strict", "lax"):
+    record(connection, measured(1, bits_per_byte_prose=1), owner="--depth probe --policy strict")
+    for owner in ("--depth probe --policy strict", "--depth probe"):
         record(connection, second, owner=owner)
 
     def shown(view):
         return connection.execute(f"SELECT owner, verdict FROM {view} WHERE step = 2").fetchall()
 
     assert connection.execute("SELECT count(*) FROM stages").fetchall() == [(2,)]
-    assert sorted(shown("results")) == [("lax", "ok"), ("strict", "critical")]
-    assert shown("checkpoints") == shown("runs") == [("strict", "critical")]
+    assert sorted(shown("results")) == [
+        ("--depth probe", "ok"),
+        ("--depth probe --policy strict", "critical"),
+    ]
+    assert shown("checkpoints") == shown("runs") == [("--depth probe --policy strict", "critical")]
     record(connection, second, owner="watch runs")
     assert shown("checkpoints") == shown("runs") == [("watch runs", "ok")]
 
@@ -88,7 +91,7 @@ def test_runs_count_each_checkpoint_once_as_it_now_stands(connection):
     record(connection, measured(2, nonfinite_values=1))
     record(connection, measured(2, version="rewritten", nonfinite_values=0))
     record(connection, measured(3, nonfinite_values=1))
-    record(connection, measured(3, depth=Depth.SAMPLE), owner="shallow")
+    record(connection, measured(3, depth=Depth.SAMPLE), owner="--depth sample")
 
     [run] = results.runs(connection)
 
