@@ -7,14 +7,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from screener.api import history, rank, screen
+    from screener.api import diff, history, rank, screen
     from screener.core.errors import ScreenerError
     from screener.core.verdicts import Severity, Verdict
+    from screener.diffing.changes import Diff
     from screener.judge.judgement import Finding, Result
     from screener.ranking.standings import Agreement, Leaderboard, Standing
 
 __all__ = [
     "Agreement",
+    "Diff",
     "Finding",
     "Leaderboard",
     "Result",
@@ -22,6 +24,7 @@ __all__ = [
     "Severity",
     "Standing",
     "Verdict",
+    "diff",
     "history",
     "rank",
     "screen",

@@ -11,6 +11,7 @@ from screener.core.userfiles.patterns import check_pattern
 from screener.core.userfiles.quantities import parse_size
 from screener.db import results
 from screener.db.database import Database
+from screener.diffing.changes import Diff
 from screener.judge.judgement import Result
 from screener.ranking.standings import Leaderboard
 
@@ -25,6 +26,13 @@ def screen(target: PathArgument, **settings: Unpack[Settings]) -> Result:
 
     with open_one_off(settings) as one_off:
         return one_off.screen_targets([fspath(target)])[-1]
+
+
+def diff(a: PathArgument, b: PathArgument, **settings: Unpack[Settings]) -> Diff:
+    """What changed from one checkpoint to another. Raises ScreenerError if either is unreadable."""
+    from screener.diffing.comparison import compare
+
+    return compare(fspath(a), fspath(b), settings)
 
 
 def rank(

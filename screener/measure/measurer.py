@@ -23,7 +23,7 @@ from screener.core.resources import Resources
 from screener.measure.assembly import assemble, unreadable, with_provenance
 from screener.measure.geometry.blas import single_threaded_blas
 from screener.measure.measurement import Measurement, Stage
-from screener.measure.probe.prober import Prober, why_not
+from screener.measure.probe.prober import Pair, Prober, why_not
 from screener.measure.readings import Readings
 from screener.measure.recipe import Recipe
 from screener.measure.stages import STAGES, Job
@@ -93,10 +93,7 @@ class Measurer:
                     input_tensor=recipe.input_tensor,
                     output_tensor=recipe.output_tensor,
                 )
-                blank = _blank_stage(location, content, checkpoint, lender)
-                stages = self._stages(blank, checkpoint, recipe, known, lender)
-                verify_unchanged(checkpoint.weights.files)
-                return with_provenance(assemble(location, recipe, stages), folder)
+                return self.measure_open(location, content, checkpoint, lender, recipe, known)
             except (TransientError, GoneError, UsageError):
                 raise
             except ScreenerError as error:
@@ -110,6 +107,25 @@ class Measurer:
                     verify_unchanged(files_of(folder, location.file))
         borrowed = lender.fingerprint if lender else None
         return replace(unreadable(location, content, recipe, reason), borrowed=borrowed)
+
+    def measure_open(
+        self,
+        location: Location,
+        content: str,
+        checkpoint: Checkpoint,
+        lender: LazyBase,
+        recipe: Recipe,
+        known: Sequence[Stage],
+    ) -> Measurement:
+        """For one that the caller has opened, and whose fingerprint is ``content``."""
+        blank = _blank_stage(location, content, checkpoint, lender)
+        stages = self._stages(blank, checkpoint, recipe, known, lender)
+        verify_unchanged(checkpoint.weights.files)
+        return with_provenance(assemble(location, recipe, stages), checkpoint.folder)
+
+    def probe_pair(self, both: Sequence[Checkpoint], recipe: Recipe) -> Pair:
+        """Their files must be on this machine."""
+        return self._prober.run_pair(both, recipe.reference, recipe.probe_tokens)
 
     def _stages(
         self,

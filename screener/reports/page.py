@@ -11,7 +11,7 @@ from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryFile
 
-from jinja2 import Environment, PackageLoader, StrictUndefined
+from jinja2 import Environment, PackageLoader, StrictUndefined, Template
 
 from screener.core.errors import UsageError
 from screener.core.text import printable
@@ -69,13 +69,7 @@ def _explain_write_errors(path: Path) -> Iterator[None]:
         raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
 
 
-def _render(
-    heading: str,
-    board: Leaderboard,
-    counted: Sequence[Verdict],
-    runs: Sequence[RunHistory],
-    omitted: str,
-) -> str:
+def template(name: str) -> Template:
     environment = Environment(
         loader=PackageLoader("screener.reports"),
         autoescape=True,
@@ -84,12 +78,22 @@ def _render(
         lstrip_blocks=True,
         finalize=lambda value: printable(value) if type(value) is str else value,
     )
+    return environment.get_template(name)
+
+
+def _render(
+    heading: str,
+    board: Leaderboard,
+    counted: Sequence[Verdict],
+    runs: Sequence[RunHistory],
+    omitted: str,
+) -> str:
     assets = files("screener.reports") / "templates"
     script = (assets / "sort.js").read_text(encoding="utf-8")
     results = [standing.result for standing in board.standings]
     verdicts = Counter(counted)
     flagged = [result for result in results if result.verdict is not Verdict.OK]
-    return environment.get_template("page.html").render(
+    return template("page.html").render(
         heading=heading,
         made_at=datetime.now(UTC),
         board=board,

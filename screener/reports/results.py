@@ -34,7 +34,7 @@ def print_results(results: Sequence[Result], output: Format, domain: str | None 
         columns = [Column("checkpoint"), Column("verdict"), *_metric_columns(readable, domain)]
         print_rows([flat_row(result) for result in results], columns, output)
     for result in results:
-        _print_findings(result, output, spaced=bool(readable))
+        print_findings(result, output, spaced=bool(readable))
     print_unchecked(readable, output)
 
 
@@ -102,7 +102,7 @@ def _metric_columns(results: Sequence[Result], domain: str | None) -> list[Colum
     return [column for column in columns if re.sub("_(class|seen)$", "", column.key) in measured]
 
 
-def _print_findings(result: Result, output: Format, *, spaced: bool) -> None:
+def print_findings(result: Result, output: Format, *, spaced: bool) -> None:
     if not result.findings:
         return
     if reason := result.measurement.unreadable:

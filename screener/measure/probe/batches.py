@@ -33,6 +33,8 @@ class Predictions:
     targets: torch.Tensor
     windows: Sequence[Window]
     """The window of each token."""
+    places: Sequence[int]
+    """Its place among that window's scored tokens."""
 
 
 Statistics = Mapping[str, Callable[[Predictions], torch.Tensor]]
@@ -120,6 +122,11 @@ def out_of_memory(error: BaseException) -> bool:
     )
 
 
+def helping_of(model: LanguageModel) -> int:
+    """How many tokens' logits are held at once."""
+    return min(_HELD_LOGITS, model.room // 32) // model.rows or 1
+
+
 def outcomes(
     model: LanguageModel, windows: list[Window], statistics: Statistics = LOSS
 ) -> list[Outcome]:
@@ -131,12 +138,14 @@ def outcomes(
         [t for w in windows for t in w.ids[w.scored_from :]], device=model.device
     )
     owners = [w for w in windows for _ in w.ids[w.scored_from :]]
+    places = [n for w in windows for n in range(len(w.ids) - w.scored_from)]
     found, done = torch.empty(len(statistics), len(owners), device=model.device), 0
-    helping = min(_HELD_LOGITS, model.room // 32) // model.rows or 1
-    for part in predicting.tensor_split(math.ceil(len(owners) / helping)):
+    for part in predicting.tensor_split(math.ceil(len(owners) / helping_of(model))):
         for logits in model.logits(part).split(_NORMALIZED_TOKENS):
             span = slice(done, done := done + len(logits))
-            predictions = Predictions(logits.log_softmax(dim=1), targets[span], owners[span])
+            predictions = Predictions(
+                logits.log_softmax(1), targets[span], owners[span], places[span]
+            )
             found[:, span] = torch.stack([each(predictions) for each in statistics.values()])
         del logits  # Or the next helping would be made while this one is still held.
     by_window = found.cpu().double().split([len(w.ids) - w.scored_from for w in windows], dim=1)

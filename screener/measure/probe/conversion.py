@@ -51,6 +51,11 @@ class Conversion:
 def convert(checkpoint: Checkpoint) -> Conversion:
     if reason := why_not(checkpoint):
         raise UnsupportedError(reason)
+    return translate(checkpoint)
+
+
+def translate(checkpoint: Checkpoint) -> Conversion:
+    """Whether or not the model could be run."""
     weights, source = _in_floats(checkpoint), checkpoint.embeddings.input
     tensors = {_bare(name): tensor for name, tensor in weights.tensors.items()}
     overrides: dict[str, Any] = {}

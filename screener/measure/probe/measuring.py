@@ -1,6 +1,6 @@
 """The probe's metrics, all from one forward pass."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from itertools import islice
 
 import numpy as np
@@ -8,7 +8,7 @@ import numpy as np
 from screener.core.text import name_some
 from screener.measure.geometry import dispersion
 from screener.measure.metrics.forward import weights_of
-from screener.measure.probe.batches import Outcome, forward
+from screener.measure.probe.batches import LOSS, Outcome, forward
 from screener.measure.probe.model import LanguageModel
 from screener.measure.probe.passages import Passage, default_budget, within_budget
 from screener.measure.probe.reference import ReferenceText
@@ -32,7 +32,8 @@ def measure(
     model: LanguageModel,
     reference: Mapping[str, ReferenceText],
     tokenizer_family: str = "",
-    budget: int | None = None,
+    budget: float | None = None,
+    run: Callable[..., list[Outcome]] = forward,
 ) -> Readings:
     readings, encoded = Readings(), {}
     for domain, text in reference.items():
@@ -45,7 +46,7 @@ def measure(
             )
     chosen = within_budget(encoded, budget or default_budget(model.network.num_parameters()))
     windows = [w for passages in chosen.values() for p in passages for w in p.windows]
-    outcomes, nonfinite = iter(forward(model, windows)), {}
+    outcomes, nonfinite = iter(run(model, windows, LOSS)), {}
 
     for domain, passages in chosen.items():
         scored = {p: list(islice(outcomes, len(p.windows))) for p in passages if p.windows}

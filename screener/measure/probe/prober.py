@@ -7,9 +7,10 @@ import tempfile
 import threading
 import time
 import weakref
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from typing import Any
 
 from screener.checkpoints.checkpoint import Checkpoint
 from screener.core.errors import ProbeFailedError, ScreenerError, TransientError
@@ -56,8 +57,23 @@ class Job:
 
 
 @dataclass(frozen=True)
+class Divergence:
+    kl: float
+    top1_agreement: float
+    share: float
+    """Of the text, which the two models split into the same tokens."""
+
+
+@dataclass(frozen=True)
+class Pair:
+    readings: Sequence[Readings]
+    divergence: Divergence | str
+    """Or why there is none."""
+
+
+@dataclass(frozen=True)
 class Reply:
-    outcome: Readings | ScreenerError
+    outcome: Readings | Pair | ScreenerError
     used_gpu: bool
 
 
@@ -79,13 +95,27 @@ class Prober:
         tokens: int | None = None,
     ) -> Readings:
         """``tokens`` is the budget of text. Without one, it follows from the model's size."""
-        conversion, adapter = convert(checkpoint), checkpoint.weights.adapter
-        family = checkpoint.vocabulary.family if checkpoint.vocabulary else ""
-        contents = contents_of(checkpoint, conversion)
-        job = Job(contents, dict(reference), tokens, family, self._resources)
+        readings: Readings = self._run([checkpoint], reference, tokens)
+        return readings
+
+    def run_pair(
+        self, both: Sequence[Checkpoint], reference: Mapping[str, ReferenceText], tokens: int | None
+    ) -> Pair:
+        """Also compares the two models' predictions."""
+        pair: Pair = self._run(both, reference, tokens)
+        return pair
+
+    def _run(
+        self, each: Sequence[Checkpoint], reference: Mapping[str, ReferenceText], tokens: int | None
+    ) -> Any:
+        conversions, jobs = list(map(convert, each)), []
+        for checkpoint, conversion in zip(each, conversions, strict=True):
+            family = checkpoint.vocabulary.family if checkpoint.vocabulary else ""
+            contents = contents_of(checkpoint, conversion)
+            jobs.append(Job(contents, dict(reference), tokens, family, self._resources))
         try:
             with self._turn:
-                outcome = self._ask(job, conversion, checkpoint.folder.name)
+                outcome = self._ask(jobs, conversions, " and ".join(c.folder.name for c in each))
         except ProbeFailedError as error:
             if self._closed.is_set():  # It says nothing of the checkpoint, so must not be stored.
                 raise TransientError("The probe was stopped before it had finished.") from error
@@ -94,7 +124,8 @@ class Prober:
             raise ProbeFailedError(
                 f"The probe could not start: {error}. Check that TMPDIR is writable."
             ) from error
-        verify_unchanged(adapter.base.files if adapter and adapter.base else ())
+        for adapter in (checkpoint.weights.adapter for checkpoint in each):
+            verify_unchanged(adapter.base.files if adapter and adapter.base else ())
         if isinstance(outcome, ScreenerError):
             raise outcome
         return outcome
@@ -119,17 +150,18 @@ class Prober:
         self._worker = self._worker or _ProbeWorker(self._resources, gpus)
         return self._worker
 
-    def _ask(self, job: Job, conversion: Conversion, name: str) -> Readings | ScreenerError:
+    def _ask(self, jobs: list[Job], conversions: list[Conversion], name: str) -> object:
         worker, reusable = self._ready_worker(), False
         deadline = time.monotonic() + self._resources.probe_timeout
         try:
             if self._closed.is_set():  # close() may have come too early to see this worker.
                 worker.stop()
-            heard = worker.tell(job, deadline)
+            heard = worker.tell(jobs, deadline)
             while not isinstance(heard, Reply):
                 match heard:
-                    case ("read", str(weight), int(start), int(stop)):
-                        values = conversion.read(weight, start, stop, self._resources.thread_count)
+                    case ("read", int(model), str(weight), int(start), int(stop)):
+                        threads = self._resources.thread_count
+                        values = conversions[model].read(weight, start, stop, threads)
                         heard = worker.tell(values, deadline)
                     case ("log", int(level), str(message)):
                         self._log(level, message, name)

@@ -5,12 +5,12 @@ import gc
 import logging
 import sys
 import threading
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import Any
 
 from screener.core.errors import ProbeFailedError, ScreenerError
-from screener.measure.probe.prober import Job, Reply
+from screener.measure.probe.prober import Job, Pair, Reply
 from screener.measure.readings import Readings
 from screener.measure.worker import Channel
 
@@ -54,14 +54,21 @@ def serve(channel: Channel) -> None:
             ctypes.CDLL(None).malloc_trim(0)
 
 
-def _attempt(job: Job, parent: _Parent) -> Readings | ScreenerError:
+def _attempt(jobs: list[Job], parent: _Parent) -> Readings | Pair | ScreenerError:
     from screener.measure.probe.batches import out_of_memory
+    from screener.measure.probe.divergence import measure_pair
     from screener.measure.probe.loading import load
     from screener.measure.probe.measuring import measure
 
     try:
-        with load(job.contents, partial(parent.call, "read"), job.resources) as model:
-            return measure(model, job.reference, job.tokenizer_family, job.tokens)
+        with ExitStack() as stack:
+            models = []
+            for number, job in enumerate(jobs):
+                fetch = partial(parent.call, "read", number)
+                models.append(stack.enter_context(load(job.contents, fetch, job.resources)))
+            if len(models) == 2:
+                return measure_pair(models[0], models[1], jobs)
+            return measure(models[0], job.reference, job.tokenizer_family, job.tokens)
     except ScreenerError as error:
         return error
     except Exception as error:

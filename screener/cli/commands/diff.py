@@ -1,0 +1,50 @@
+from pathlib import Path
+from typing import Annotated
+
+import typer
+from typer import Argument, Option
+
+from screener.cli import options
+from screener.cli.options import ExitCode
+from screener.core.errors import UsageError
+from screener.core.settings import Settings
+from screener.diffing.gate import MAX_KL
+from screener.reports.formats import Format
+
+
+@options.takes_settings
+def diff(
+    settings: Settings,
+    a: Annotated[str, Argument(metavar="A", help="The checkpoint before the change.")],
+    b: Annotated[str, Argument(metavar="B", help="The checkpoint after it, in any format.")],
+    same: Annotated[bool, Option("--same", help="Exit 1 unless the two behave alike.")] = False,
+    max_kl: Annotated[
+        float | None, Option(metavar="NATS", help=f"What --same allows. Default: {MAX_KL}.")
+    ] = None,
+    html: Annotated[
+        Path | None, Option(metavar="FILE", help="Also write a self-contained page.")
+    ] = None,
+    output: options.FormatOption = Format.TABLE,
+) -> None:
+    """Show what changed between two checkpoints.
+
+    B is judged with A as its base. --base is for either's adapter, or a config or tokenizer that
+    it lacks. Nothing is stored.
+    """
+    from screener import api
+    from screener.cli.setup import narrate
+    from screener.reports import page
+    from screener.reports.diff import print_diff, render_diff
+
+    if max_kl is not None and not (same and 0 <= max_kl < float("inf")):
+        raise UsageError("--max-kl goes with --same, and takes a number of nats, such as 0.1.")
+    if html:
+        page.check_writable(html)
+    narrate()
+    found = api.diff(a, b, **settings)
+    objections = found.objections(MAX_KL if max_kl is None else max_kl) if same else None
+    print_diff(found, objections, output)
+    if html:
+        page.write_page(html, render_diff(found, objections))
+    if objections:
+        raise typer.Exit(ExitCode.FLAGGED)

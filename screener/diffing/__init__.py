@@ -1,0 +1,1 @@
+"""What changed between two checkpoints: settings, tensors, predictions and findings."""

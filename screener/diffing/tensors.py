@@ -1,0 +1,154 @@
+"""Pairs two checkpoints' tensors, whatever each calls them, and measures how far each moved."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import suppress
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from screener.checkpoints.checkpoint import Checkpoint
+from screener.checkpoints.formats.views import View
+from screener.checkpoints.matrices import stored_names, unwrapped
+from screener.checkpoints.tensor import Tensor
+from screener.core.errors import UnsupportedError
+from screener.core.text import name_some
+from screener.diffing.changes import TensorChange
+from screener.measure.geometry.rows import row_norms
+from screener.measure.probe.conversion import translate
+from screener.sources.files import Span
+
+Tensors = dict[str, Tensor]
+
+_CHUNK = 1 << 18  # Elements. Two chunks and their difference stay in the processor's cache.
+_REMOTE_CHUNK = 1 << 23
+_MOST_THREADS = 8
+# Some releases save these and others do not. A model makes them anew when it is loaded.
+_BUFFER = re.compile(r"(masked_bias|mask|\.(attn|attention)\.bias|inv_freq|position_ids)$")
+_SYNONYMS = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+_FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
+_ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
+
+
+def compare_tensors(
+    a: Checkpoint, b: Checkpoint, threads: int
+) -> tuple[list[TensorChange], dict[str, str]]:
+    """Each tensor's change, under A's name for it, and why some have none."""
+    ours, theirs = _tensors_of(a), _tensors_of(b)
+    if any(map(_ONE_EXPERT.search, [*ours, *theirs])):
+        ours, theirs = _unfused(ours), _unfused(theirs)
+    pairs = _embedding_pairs(a, ours, b, theirs)
+    partners = _partners(list(ours), list(theirs))
+    pairs |= {name: (ours.pop(name), theirs.pop(other)) for name, other in partners.items()}
+    with ThreadPoolExecutor(min(threads, _MOST_THREADS)) as pool:
+        found = dict(zip(pairs, pool.map(lambda p: _change(*p), pairs.values()), strict=True))
+    found |= dict.fromkeys(ours, "only in A") | dict.fromkeys(theirs, "only in B")
+
+    changes, failed = [], defaultdict(list)
+    for name, outcome in found.items():
+        changes.append(TensorChange(name, None if isinstance(outcome, str) else outcome))
+        if isinstance(outcome, str):
+            failed[outcome].append(name)
+    changes.sort(key=lambda each: (each.relative_change is None, -(each.relative_change or 0)))
+    return changes, {name_some(names, 3): why for why, names in failed.items()}
+
+
+def _tensors_of(checkpoint: Checkpoint) -> Tensors:
+    tensors = checkpoint.weights.tensors
+    with suppress(UnsupportedError):  # Two files of one such kind still pair by their own names.
+        tensors = translate(checkpoint).tensors
+    return {unwrapped(name): t for name, t in tensors.items() if not _BUFFER.search(name)}
+
+
+def _embedding_pairs(
+    a: Checkpoint, ours: Tensors, b: Checkpoint, theirs: Tensors
+) -> dict[str, tuple[Tensor, Tensor]]:
+    """Takes them out. They pair by role, since a tied matrix is saved under one name or both."""
+    named = stored_names(ours, a.config), stored_names(theirs, b.config)
+    matrices = []
+    for checkpoint, tensors, names in zip((a, b), (ours, theirs), named, strict=True):
+        found = [tensors.pop(name) if name else None for name in names]
+        if (
+            checkpoint.embeddings.input
+            and checkpoint.embeddings.input is checkpoint.embeddings.output
+        ):
+            found = [found[0] or found[1]] * 2
+        matrices.append(found)
+    pairs: dict[str, tuple[Tensor, Tensor]] = {}
+    for own_name, other_name, own, other in zip(*named, *matrices, strict=True):
+        name = own_name or other_name
+        if name and own and other:
+            pairs[name] = own, other
+        elif name and (lone := own or other):
+            (ours if own else theirs)[name] = lone
+    return pairs
+
+
+def _partners(ours: Sequence[str], theirs: Sequence[str]) -> dict[str, str]:
+    """By the longest ending that only the two have, since wrappers and releases change prefixes."""
+    partners: dict[str, str] = {}
+    for length in range(max((name.count(".") + 1 for name in ours), default=0), 0, -1):
+        own = _by_ending([name for name in ours if name not in partners], length)
+        taken = set(partners.values())
+        other = _by_ending([name for name in theirs if name not in taken], length)
+        partners |= {name: other[ending] for ending, name in own.items() if ending in other}
+    return {name: partners[name] for name in ours if name in partners}
+
+
+def _by_ending(names: Sequence[str], length: int) -> Mapping[tuple[str, ...], str]:
+    """Those whose ending is theirs alone, and says which module of which layer they are."""
+    found = defaultdict(list)
+    for name in names:
+        parts = [_SYNONYMS.get(part, part) for part in name.split(".")]
+        if length >= min(2, len(parts)) and not any(map(str.isdigit, parts[:-length])):
+            found[tuple(parts[-length:])].append(name)
+    return {ending: some[0] for ending, some in found.items() if len(some) == 1}
+
+
+def _unfused(tensors: Tensors) -> Tensors:
+    """transformers 5 stacks a layer's experts, with each one's gate above its up projection."""
+    apart: Tensors = {}
+    for name, tensor in tensors.items():
+        if (fused := _FUSED.fullmatch(name)) is None or len(tensor.shape) != 3:
+            apart[name] = tensor
+            continue
+        kinds, (experts, rows, width) = fused[2].split("_"), tensor.shape
+        for number in range(experts * len(kinds)):
+            expert, kind = divmod(number, len(kinds))
+            part = _Part(tensor, number, (rows // len(kinds), width))
+            apart[f"{fused[1]}.{expert}.{kinds[kind]}_proj.weight"] = part
+    return apart
+
+
+class _Part(View):
+    def __init__(self, whole: Tensor, number: int, shape: tuple[int, int]) -> None:
+        super().__init__(whole.name, whole)
+        self.shape, self._offset = shape, number * math.prod(shape)
+
+    def read_spans(self, spans: Sequence[Span]) -> list[NDArray[Any]]:
+        return self.inner.read_spans([(a + self._offset, b + self._offset) for a, b in spans])
+
+
+def _change(a: Tensor, b: Tensor) -> float | str:
+    """Or why there is none. A matrix that has gained rows is compared on those that both have."""
+    if a.shape != b.shape and not (len(a.shape) == 2 and a.shape[1:] == b.shape[1:]):
+        return "the shapes differ"
+    size, step = min(a.size, b.size), _REMOTE_CHUNK if a.remote or b.remote else _CHUNK
+    moved = norm = 0.0
+    for start in range(0, size, step):
+        before, after = (each.read(start, min(start + step, size)) for each in (a, b))
+        if not (a.is_float and b.is_float):
+            if a.dtype != b.dtype or before.tobytes() != after.tobytes():
+                return "codes that cannot be expanded differ"
+            continue
+        with np.errstate(all="ignore"):
+            before = before.astype(np.float32, copy=False)
+            moved = math.hypot(moved, row_norms((after - before)[None].astype("f4", copy=False))[0])
+            norm = math.hypot(norm, row_norms(before[None])[0])
+    if not math.isfinite(moved):
+        return "the values are not finite"
+    return moved / norm if norm else float(moved > 0)

@@ -1,0 +1,102 @@
+"""Probes two models, once each, and compares their predictions token by token.
+
+Only the first model's final states are kept. Its head is run again beside the second's, so the KL
+is over the whole vocabulary, and no distribution is stored.
+"""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+
+from screener.measure.probe.batches import Outcome, Predictions, Statistics, forward, helping_of
+from screener.measure.probe.measuring import measure
+from screener.measure.probe.model import LanguageModel
+from screener.measure.probe.passages import Window, default_budget
+from screener.measure.probe.prober import Divergence, Job, Pair
+
+_TOP: Statistics = {"top": lambda p: p.log_probabilities.max(dim=1).indices.float()}
+
+
+@dataclass
+class _Pass:
+    """A forward pass that adds statistics of its own, and keeps what comes out."""
+
+    against: "tuple[LanguageModel, _Pass] | None" = None
+    kept: dict[Window, Outcome] = field(default_factory=dict)
+
+    def __call__(
+        self, model: LanguageModel, windows: Sequence[Window], statistics: Statistics
+    ) -> list[Outcome]:
+        statistics = {**statistics, **_TOP}
+        if self.against:
+            statistics["kl"] = _Replay(self.against[0], self.against[1].kept, windows).kl
+        outcomes = forward(model, windows, statistics)
+        self.kept |= zip(map(_text, windows), outcomes, strict=True)
+        return outcomes
+
+
+def measure_pair(a: LanguageModel, b: LanguageModel, jobs: Sequence[Job]) -> Pair:
+    budget = jobs[0].tokens or default_budget(max(m.network.num_parameters() for m in (a, b)))
+    first = _Pass()
+    second = _Pass((a, first) if jobs[0].tokenizer_family == jobs[1].tokenizer_family else None)
+    readings = [
+        measure(model, job.reference, job.tokenizer_family, budget, run)
+        for model, job, run in zip((a, b), jobs, (first, second), strict=True)
+    ]
+    pairs = [(first.kept[text], own) for text, own in second.kept.items() if text in first.kept]
+    if not second.against:
+        return Pair(readings, "the two have different tokenizers")
+    if not pairs:
+        return Pair(readings, "the two have no passage in common that they split into like tokens")
+    kl = np.concatenate([own.by_token["kl"] for _, own in pairs]).mean()
+    if not np.isfinite(kl):
+        return Pair(readings, "the outputs are not finite")
+    agrees = np.concatenate(
+        [theirs.by_token["top"] == own.by_token["top"] for theirs, own in pairs]
+    )
+    share = len(pairs) / len(second.kept)
+    return Pair(readings, Divergence(max(0.0, float(kl)), float(agrees.mean()), share))
+
+
+def _text(window: Window) -> Window:
+    """Without its start token, so that a model that has lost its own can still be compared."""
+    return Window(window.ids[window.text_from :], 0, window.scored_from - window.text_from)
+
+
+class _Replay:
+    """The first model's predictions, made again from its states a helping at a time."""
+
+    def __init__(
+        self, model: LanguageModel, kept: Mapping[Window, Outcome], windows: Sequence[Window]
+    ) -> None:
+        self._model, self._helping = model, helping_of(model)
+        self._starts: dict[Window, int] = {}
+        states: list[np.ndarray] = []
+        # In the order in which batches take them, so that each helping is made once.
+        for window in sorted(dict.fromkeys(windows), key=lambda window: -len(window.ids)):
+            if outcome := kept.get(text := _text(window)):
+                self._starts[window] = len(states)
+                states.extend(outcome.states[text.scored_from - 1 : -1])
+        self._states = torch.from_numpy(np.array(states))
+        self._held: dict[int, torch.Tensor] = {}
+
+    def kl(self, predictions: Predictions) -> torch.Tensor:
+        """KL(first ‖ second) in nats, or nothing of meaning where the first read other tokens."""
+        own = predictions.log_probabilities
+        # Rows that only the first has are padding or added tokens, which the settings show.
+        logits = own.new_zeros(len(own), min(own.shape[1], self._model.rows))
+        for row, window, place in zip(logits, predictions.windows, predictions.places, strict=True):
+            if (start := self._starts.get(window)) is not None:
+                row.copy_(self._logits(start + place)[: len(row)])
+        theirs = logits.log_softmax(dim=1)
+        return torch.linalg.vecdot(theirs.exp(), theirs.sub_(own[:, : theirs.shape[1]]))  # type: ignore[no-any-return]
+
+    def _logits(self, token: int) -> torch.Tensor:
+        number, place = divmod(token, self._helping)
+        if number not in self._held:
+            self._held.clear()
+            states = self._states[number * self._helping :][: self._helping]
+            self._held[number] = self._model.logits(states.to(self._model.device))
+        return self._held[number][place]

@@ -1,0 +1,173 @@
+"""Shows a diff, in the terminal or as a page."""
+
+import json
+import re
+from bisect import bisect_right
+from collections import defaultdict
+from collections.abc import Sequence
+from dataclasses import asdict
+from typing import Any
+
+from screener.diffing.changes import Diff
+from screener.reports.formats import Format
+from screener.reports.page import template
+from screener.reports.results import print_findings
+from screener.reports.tables import Column, Row, print_json, print_note, print_rows
+
+_IN_LAYER = re.compile(r"(?:(.*?)\.)?(\d{1,4})\.(.+)")
+_DETAIL = re.compile(r"\.\d+(?=\.)|\.(weight|bias)$")  # An expert's number, or the parameter.
+_LEVELS = (1e-300, 0.001, 0.01, 0.1, 0.5)
+_LEGEND = {
+    "·": "equal",
+    "▁": "under 0.1%",
+    "▂": "under 1%",
+    "▄": "under 10%",
+    "▆": "under 50%",
+    "█": "more",
+    "?": "not compared",
+}
+_LAYERS_ACROSS = 40
+_SETTINGS = [Column("key", "setting"), Column("a", "A"), Column("b", "B")]
+_LOSSES = [
+    Column("domain", "bits per byte"),
+    Column("a", "A", ".3f"),
+    Column("b", "B", ".3f"),
+    Column("value", "change", "+.4f"),
+    Column("stderr", "±", ".4f"),
+    Column("relative", "of A", "+.2%"),
+]
+
+Change = float | None
+HeatMap = dict[str, dict[int, Change]]
+"""Kind of tensor → layer → the largest change there."""
+
+
+def print_diff(diff: Diff, objections: Sequence[str] | None, output: Format) -> None:
+    """``objections`` are the gate's, if it was asked for."""
+    if output is Format.JSON:
+        print_json(diff.to_json())
+    elif output is Format.CSV:
+        print_rows(diff.to_json()["tensors"], [Column("name"), Column("relative_change")], output)
+    else:
+        _print_for_people(diff, output)
+    for index, note in enumerate(_notes(diff, objections)):
+        print_note(note, output, style="dim", gap=not index)
+    if objections is not None:
+        print_note(_verdict(objections), output, style="critical" if objections else "ok", gap=True)
+        for objection in objections:
+            print_note(objection, output, indent=2)
+
+
+def render_diff(diff: Diff, objections: Sequence[str] | None) -> str:
+    return template("diff.html").render(
+        diff=diff,
+        objections=objections,
+        verdict=_verdict(objections or ()),
+        summary=_summary(diff),
+        tables=_tables(diff),
+        maps=_heat_maps(diff),
+        legend=_LEGEND.values(),
+        level=_level,
+        percent=_percent,
+        largest=_largest,
+        notes=_notes(diff, objections),
+    )
+
+
+def _print_for_people(diff: Diff, output: Format) -> None:
+    print_note(f"A: {diff.a.checkpoint}", output, style="bold")
+    print_note(f"B: {diff.b.checkpoint}", output, style="bold")
+    for line in _summary(diff):
+        print_note(line, output)
+    tables = _tables(diff)
+    for stack, kinds in _heat_maps(diff).items():
+        count = max(max(layers) for layers in kinds.values()) + 1
+        for first in range(0, count, _LAYERS_ACROSS):
+            tables.append(_strips(stack, kinds, range(first, min(first + _LAYERS_ACROSS, count))))
+    for columns, rows in tables:
+        print(end="\n" if output is Format.TABLE else "")
+        print_rows(rows, columns, output)
+    if diff.tensors:
+        print_note("  ".join(map(" ".join, _LEGEND.items())), output, style="dim", gap=True)
+    print_findings(diff.b, output, spaced=True)
+
+
+def _summary(diff: Diff) -> list[str]:
+    lines = [] if diff.settings else ["No setting that both state differs."]
+    if changes := [t.relative_change for t in diff.tensors if t.relative_change is not None]:
+        top = diff.tensors[0]
+        most = f", {top.name} most: by {_percent(changes[0])}" if changes[0] else ""
+        lines.append(f"{sum(map(bool, changes)):,} of {len(changes):,} tensors differ{most}.")
+    if diff.kl is not None:
+        lines.append(f"KL is {diff.kl:.2g} nats, and top-1 agreement {diff.top1_agreement:.1%}.")
+    return lines
+
+
+def _tables(diff: Diff) -> list[tuple[list[Column], list[Row]]]:
+    def spelled(value: Any) -> str:
+        return json.dumps(value, ensure_ascii=False)
+
+    settings: list[Row] = [
+        {"key": each.key, "a": spelled(each.a), "b": spelled(each.b)} for each in diff.settings
+    ]
+    losses: list[Row] = []
+    for domain, change in diff.loss_change.items():
+        a, b = (each.metrics[f"bits_per_byte_{domain}"] for each in (diff.a, diff.b))
+        relative = change.value / a if a else None
+        losses.append({"domain": domain, "a": a, "b": b, "relative": relative, **asdict(change)})
+    return [table for table in ((_SETTINGS, settings), (_LOSSES, losses)) if table[1]]
+
+
+def _heat_maps(diff: Diff) -> dict[str, HeatMap]:
+    """One for each stack of layers, and one under "" for the tensors that lie in none."""
+    maps: defaultdict[str, HeatMap] = defaultdict(lambda: defaultdict(dict))
+    for tensor in sorted(diff.tensors, key=lambda tensor: tensor.name):
+        stack, layer, kind = "", 0, tensor.name
+        if found := _IN_LAYER.fullmatch(tensor.name):
+            stack, layer, kind = found[1] or "layers", int(found[2]), found[3]
+        cells = maps[stack][_DETAIL.sub("", kind)]
+        cells[layer] = _largest([tensor.relative_change, cells.get(layer, 0)])
+    return dict(sorted(maps.items(), reverse=True))
+
+
+def _strips(stack: str, kinds: HeatMap, layers: range) -> tuple[list[Column], list[Row]]:
+    marks, wide = list(_LEGEND), 2 if stack and len(layers) <= _LAYERS_ACROSS // 2 else 1
+    ruler = "".join(f"{layer:<{5 * wide}}" for layer in layers[::5]).rstrip() if stack else ""
+    rows: list[Row] = [
+        {
+            "kind": kind,
+            "strip": "".join(
+                (marks[_level(cells[n])] if n in cells else " ") * wide for n in layers
+            ),
+            "most": _percent(_largest([cells.get(layer, 0) for layer in layers])),
+        }
+        for kind, cells in kinds.items()
+    ]
+    heading = stack or "other tensors"
+    return [Column("kind", heading), Column("strip", ruler), Column("most", "at most", "")], rows
+
+
+def _largest(changes: Sequence[Change]) -> Change:
+    return None if None in changes else max(filter(None, changes), default=0)
+
+
+def _level(change: Change) -> int:
+    """Its place in the legend."""
+    return len(_LEGEND) - 1 if change is None else bisect_right(_LEVELS, change)
+
+
+def _percent(change: Change) -> str:
+    return "?" if change is None else f"{float(f'{100 * change:.3g}'):g}%"
+
+
+def _notes(diff: Diff, objections: Sequence[str] | None) -> list[str]:
+    notes = list(diff.notes)
+    if flagged := [each.rule for each in diff.a.findings if each.severity != "notice"]:
+        notes.append(f"A has findings of its own: {', '.join(flagged)}.")
+    if objections is None:  # Or they are among those.
+        notes += [f"{what} could not be compared: {why}" for what, why in diff.unchecked.items()]
+    return notes
+
+
+def _verdict(objections: Sequence[str]) -> str:
+    return "Not the same" if objections else "The two behave alike"

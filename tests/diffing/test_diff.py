@@ -1,0 +1,273 @@
+import json
+import math
+import shutil
+
+import pytest
+import torch
+import transformers
+from safetensors.torch import load_file, save_file
+
+import screener
+from screener.diffing.comparison import compare
+from screener.diffing.tensors import compare_tensors
+from screener.measure.measurer import Measurer
+from screener.reports.diff import print_diff, render_diff
+from screener.reports.formats import Format
+from tests.support import layouts
+from tests.support.models import save, tiny_llama, tiny_tokenizer, trained_llama
+from tests.support.probing import CPU, REFERENCE, checkpoint_at
+
+DOWN = "model.layers.1.mlp.down_proj.weight"
+WEIGHTS = ("--depth", "weights")
+
+
+@pytest.fixture(scope="module")
+def diff():
+    """Through one worker, since starting it takes longer than all these passes."""
+    with Measurer(CPU) as measurer:
+        yield lambda a, b, **settings: compare(
+            str(a), str(b), {"probe_tokens": 600} | settings, measurer
+        )
+
+
+@pytest.fixture
+def a(tmp_path):
+    return save(trained_llama(), tmp_path / "first" / "a")
+
+
+@pytest.fixture
+def b(tmp_path):
+    return tmp_path / "second" / "b"
+
+
+def scaled(name, factor):
+    model = trained_llama()
+    model.get_parameter(name).data *= factor
+    return model
+
+
+def moved(tensors, beyond=0):
+    return {t.name: t.relative_change for t in tensors if t.relative_change > beyond}
+
+
+def tensors_of(a, b):
+    tensors, unchecked = compare_tensors(checkpoint_at(a), checkpoint_at(b), threads=1)
+    assert not unchecked
+    return tensors
+
+
+def edit(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))
+
+
+def rewrite(folder, change):
+    save_file(change(load_file(folder / "model.safetensors")), folder / "model.safetensors")
+
+
+def test_a_bfloat16_cast_passes_the_gate(cli, diff, a, b, tmp_path, monkeypatch):
+    monkeypatch.setattr("screener.api.diff", diff)
+    save(trained_llama().bfloat16(), b)
+    outcome = cli("diff", a, b, "--same", "--format", "json", "--html", "page.html")
+
+    found = outcome.json
+    assert outcome.code == 0
+    assert list(found) == ["settings", "tensors", "loss_change", "kl", "top1_agreement", "findings"]
+    assert found["settings"] == []
+    assert {tuple(each) for each in found["tensors"]} == {("name", "relative_change")}
+    assert all(0 < each["relative_change"] < 2**-8 for each in found["tensors"])
+    losses = {domain: list(change) for domain, change in found["loss_change"].items()}
+    assert losses == {domain: ["value", "stderr"] for domain in ("prose", "math", "code")}
+    assert 0 < found["kl"] < 1e-4
+    assert "behave alike" in outcome.err
+    assert "behave alike" in (tmp_path / "page.html").read_text()
+    assert not list(tmp_path.glob("*.duckdb"))
+
+
+def test_the_figures_are_those_of_the_two_models_in_memory(tmp_path, a, b):
+    from screener.measure.probe.divergence import measure_pair
+    from screener.measure.probe.model import LanguageModel
+    from screener.measure.probe.prober import Job
+
+    networks, heads = (trained_llama(), scaled(DOWN, -1)), []
+    # So little room that the logits come in many helpings, and the windows in many batches.
+    models = [LanguageModel(network, tiny_tokenizer(), room=1 << 21) for network in networks]
+    rows, passes = [], []
+    for text in REFERENCE.values():
+        for window in (w for p in models[0].encode(text.passages) for w in p.windows):
+            with torch.no_grad():
+                logits = [each(torch.tensor([window.ids])).logits[0] for each in networks]
+            rows.append(torch.stack(logits)[:, window.scored_from - 1 : -1].log_softmax(-1))
+    p, q = torch.cat(rows, dim=1).double()
+    for network in networks:
+        network.model.norm.register_forward_hook(lambda _, x, y: passes.append(len(y)))
+    networks[0].lm_head.register_forward_hook(lambda _, x, y: heads.append(y.shape[1]))
+
+    found = measure_pair(*models, [Job(None, REFERENCE, None, "", CPU)] * 2).divergence
+
+    assert found.kl == pytest.approx((p.exp() * (p - q)).sum(1).mean().item(), rel=1e-4)
+    assert found.top1_agreement == pytest.approx((p.argmax(1) == q.argmax(1)).double().mean())
+    assert (sum(passes), sum(heads)) == (2 * len(rows), 2 * len(p))
+
+
+def test_damage_is_located_measured_and_judged(diff, a, b, capsys):
+    found = diff(a, save(scaled(DOWN, -30), b))
+
+    assert moved(found.tensors) == {DOWN: pytest.approx(31)}
+    loss, name = found.loss_change["prose"], "bits_per_byte_prose"
+    assert loss.value == pytest.approx(found.b.metrics[name] - found.a.metrics[name])
+    assert 0 < 3 * loss.stderr < loss.value
+    seen = [c for finding in found.findings for c in finding.comparisons]
+    assert any(c.baseline_checkpoint == found.a.checkpoint for c in seen)
+    assert not found.same
+
+    print_diff(found, found.objections(), Format.TABLE)
+    lines = capsys.readouterr().out.splitlines()
+    assert ["mlp.down_proj", "··██", "3100%"] in map(str.split, lines)
+    assert ["mlp.up_proj", "····", "0%"] in map(str.split, lines)
+
+
+def test_a_setting_fails_the_gate_however_little_the_text_shows(diff, a, b):
+    edit(save(trained_llama(), b) / "config.json", rope_parameters={"rope_theta": 11_000})
+    found = diff(a, b)
+    assert found.to_json()["settings"] == [{"key": "rope_theta", "a": 10_000, "b": 11_000}]
+    assert found.objections() == ["settings differ: rope_theta"]
+
+
+def test_gguf_is_compared_under_transformers_names_and_by_its_own_settings(diff, a):
+    model = trained_llama()
+    edit(a / "generation_config.json", eos_token_id=[0, 7])
+    types = {name: "Q8_0" for name, weight in layouts.gguf_state(model).items() if weight.ndim == 2}
+    found = diff(a, layouts.save_gguf(model, a.parent / "q8" / "m.gguf", tiny_tokenizer(), types))
+    assert found.objections() == []
+    assert {t.name for t in found.tensors} == set(model.state_dict())
+    assert 0.002 < found.tensors[0].relative_change < 0.01
+
+    model.config.rms_norm_eps = 0.01
+    beside = layouts.save_gguf(model, a / "m.gguf", tiny_tokenizer())
+    assert "rms_norm_eps" in [each.key for each in diff(a, beside, depth="sample").settings]
+
+
+def test_an_adapter_is_put_on_its_own_base_and_not_on_its_merge(diff, a, b, tmp_path):
+    adapter = layouts.write_adapter(tmp_path / "third" / "adapter", str(a), value=0.1)
+    merged = trained_llama()
+    merged.model.layers[0].self_attn.q_proj.weight.data += 2 * 0.1**2
+    found = diff(save(merged, b), adapter)
+    assert (moved(found.tensors, 1e-6), found.objections()) == ({}, [])
+
+    edit(adapter / "adapter_config.json", base_model_name_or_path=str(tmp_path / "gone"))
+    assert moved(diff(adapter, b, base=a, depth="weights").tensors, 1e-6) == {}
+    guessed = diff(a, adapter, depth="weights")
+    assert list(moved(guessed.tensors)) == ["model.layers.0.self_attn.q_proj.weight"]
+    assert "took its base from" in guessed.notes[0]
+
+
+def test_a_bare_state_dict_with_wrapped_names_and_its_tied_head_saved(diff, a, b):
+    model = tiny_llama(tie_word_embeddings=True)
+    b.mkdir(parents=True)
+    torch.save(
+        {f"module.net._orig_mod.{n}": t.clone() for n, t in model.state_dict().items()},
+        b / "last.pt",
+    )
+    found = diff(save(model, a), b / "last.pt")
+    assert (moved(found.tensors), found.kl, found.objections()) == (
+        {},
+        pytest.approx(0, abs=1e-6),
+        [],
+    )
+
+
+def test_fused_experts_pair_with_separate_ones(a, b):
+    sizes = {"hidden_size": 32, "intermediate_size": 16, "vocab_size": 768, "num_local_experts": 3}
+    counts = {"num_hidden_layers": 1, "num_attention_heads": 2, "num_key_value_heads": 2}
+    model = transformers.MixtralForCausalLM(transformers.MixtralConfig(**sizes, **counts))
+    save(model, a)
+    model.model.layers[0].mlp.experts.gate_up_proj.data[2, 16:] *= 1.5
+    rewrite(save(model, b), lambda _: model.state_dict())
+    expert = "model.layers.0.block_sparse_moe.experts.2.w3.weight"
+    assert moved(tensors_of(a, b)) == {expert: pytest.approx(0.5)}
+
+
+@pytest.mark.parametrize("name", ["bitsandbytes-4bit", "compressed-fp8", "compressed-int4"])
+def test_quantized_weights_are_expanded(tmp_path, name):
+    pair = (layouts.copy_written(each, tmp_path / each) for each in ("untied", name))
+    assert 0.01 < tensors_of(*pair)[0].relative_change < 0.2
+
+
+def test_a_body_without_its_prefix_and_with_old_buffers(a, b):
+    config = transformers.GPT2Config(n_layer=1, n_head=2, n_embd=16, vocab_size=768)
+    model = transformers.GPT2LMHeadModel(config)
+    old = model.transformer.state_dict() | {"h.0.attn.bias": torch.ones(1, 1, 4, 4)}
+    rewrite(save(model, a), lambda _: old)
+    tensors = tensors_of(a, save(model, b))
+    assert (moved(tensors), len(tensors)) == ({}, len(old) - 1)
+
+
+def test_other_tokenizers_get_the_loss_change_and_no_kl(diff, a, b):
+    found = diff(a, save(tiny_llama(vocab_size=400), b, tokenizer=tiny_tokenizer(400)))
+    assert found.loss_change["prose"].value > 0
+    assert (found.kl, found.top1_agreement) == (None, None)
+    assert "different tokenizers" in found.unchecked["The predictions"]
+    assert not found.same
+
+
+def test_added_rows_are_left_out_of_the_comparison(diff, a, b):
+    model = trained_llama()
+    model.resize_token_embeddings(776)
+    found = diff(save(model, b), a)
+    assert (moved(found.tensors), found.kl) == ({}, pytest.approx(0, abs=1e-6))
+
+
+def test_two_untrained_models_are_close_in_kl_and_not_the_same(diff, a, b):
+    found = diff(save(tiny_llama(0), a), save(tiny_llama(1), b))
+    assert [each.split(" is")[0] for each in found.objections(max_kl=0.5)] == ["top-1 agreement"]
+
+
+def test_rearranged_weights_pass_only_if_the_outputs_are_as_good_as_equal(diff, a, b):
+    model = scaled(DOWN, 4)
+    model.model.layers[1].mlp.up_proj.weight.data /= 4
+    assert diff(a, save(model, b)).objections() == []
+    found = diff(a, save(scaled(DOWN, 0.7), b))
+    assert "more than rounding" in found.objections(max_kl=2 * found.kl)[0]
+
+
+@pytest.mark.parametrize(
+    ("change", "objection"),
+    [
+        ({DOWN: torch.full((32, 64), math.nan)}, "not finite"),
+        ({"v_head.summary.weight": torch.ones(1, 32)}, "only in B"),
+        ({"visual.patch.weight": -torch.ones(2, 2)}, "text cannot show"),
+    ],
+)
+def test_what_was_not_compared_is_never_the_same(diff, a, b, change, objection):
+    rewrite(a, lambda state: state | {"visual.patch.weight": torch.ones(2, 2)})
+    rewrite(shutil.copytree(a, b), lambda state: state | change)
+    found = diff(a, b)
+    assert objection in found.objections()[0]
+    json.dumps(found.to_json(), allow_nan=False)
+
+
+def test_a_model_that_cannot_be_run_leaves_the_other_probed(diff, a, b):
+    edit(shutil.copytree(a, b) / "config.json", model_type="homemade")
+    found = diff(a, b)
+    assert (found.a.depth, found.loss_change, found.same) == ("probe", {}, False)
+    assert "homemade" in found.unchecked["The predictions"]
+
+
+def test_exit_codes(cli, a, b):
+    assert cli("diff", a, a, "--depth", "sample").code == 0
+    shallow = cli("diff", a, a, *WEIGHTS, "--same")
+    assert (shallow.code, "needs depth probe" in shallow.out) == (1, True)
+    assert cli("diff", a, a, "--max-kl", "0.1").code == 2
+    assert cli("diff", a, b, *WEIGHTS, "--same").code == 3
+    with pytest.raises(screener.ScreenerError, match="no file or folder"):
+        screener.diff(b, a)
+
+
+def test_names_stay_text(a, b, capsys):
+    hostile = "<img src=x>\x1b[2J.7.[red]kind"
+    rewrite(shutil.copytree(a, b), lambda state: state | {hostile: torch.ones(2)})
+    found = screener.diff(a, b, depth="weights")
+    print_diff(found, None, Format.TABLE)
+    page, printed = render_diff(found, None), capsys.readouterr().out
+    assert ("<img" in page, "&lt;img" in page) == (False, True)
+    assert ("\x1b" in printed, "[red]kind" in printed) == (False, True)
