@@ -24,6 +24,31 @@ def all_pairs(folder: str) -> None:
     print(mean + 2 * (mean_square - mean**2) ** 0.5)
 
 
+def bare_numpy(folder: str, *keywords: str) -> None:
+    """gpt2's ε, spread and gaps, raw and centered, with the matrix in memory and nothing else."""
+    import json
+
+    import numpy as np
+    from safetensors import safe_open
+
+    ids = json.loads(Path(folder, "tokenizer.json").read_bytes())["model"]["vocab"]
+    code = [form for word in keywords for form in (word, f"Ġ{word}")]
+    domains = [[ids[word] for word in words if word in ids] for words in ("0123456789", code)]
+    with safe_open(Path(folder, "model.safetensors"), "numpy") as file:
+        head = file.get_tensor("wte.weight")
+    n, numbers = len(head), []
+    for rows in (head, head - head.mean(axis=0)):
+        units = rows / np.sqrt(np.vecdot(rows, rows))[:, None]
+        total = units.sum(axis=0, dtype=np.float64)
+        mean = (total @ total - n) / (n * (n - 1))
+        square = (np.square(units.T @ units, dtype=np.float64).sum() - n) / (n * (n - 1))
+        numbers.append(mean + 2 * (square - mean**2) ** 0.5)
+        for members in domains:
+            own, k = units[members].sum(axis=0, dtype=np.float64), len(members)
+            numbers.append(2 - (own @ own - k) / (k * (k - 1)) - own @ (total - own) / k / (n - k))
+    print(json.dumps(numbers))
+
+
 def products(rows: str, width: str) -> None:
     """Prints the seconds that the raw and the centered UᵀU take, on rows already in memory."""
     import numpy as np
@@ -52,5 +77,5 @@ def weightwatcher(folder: str) -> None:
 
 
 if __name__ == "__main__":
-    baselines = {f.__name__: f for f in (all_pairs, products, read_once, weightwatcher)}
+    baselines = {f.__name__: f for f in (all_pairs, bare_numpy, products, read_once, weightwatcher)}
     baselines[sys.argv[1]](*sys.argv[2:])

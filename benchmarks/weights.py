@@ -12,6 +12,7 @@ from pathlib import Path
 
 from benchmarks.harness import SCREENER, Cost, median_run, print_table, public_model, run
 from benchmarks.synthetic import write_llama
+from screener.measure.embeddings.domains import BUILT_IN_DOMAINS
 
 HEAD_ROWS, HEAD_WIDTH = 152_064, 3584  # Qwen2.5 7B's.
 
@@ -35,19 +36,27 @@ def baseline(name: str, *arguments: object, python: str = sys.executable) -> lis
 
 def gpt2(weightwatcher: str | None) -> None:
     folder = public_model("openai-community/gpt2")
-    ours = check(folder, "embeddings", repeats=5)
-    pairs = min((run(baseline("all_pairs", folder)) for _ in range(2)), key=lambda c: c.seconds)
-    epsilon = json.loads(ours.output)[0]["metrics"]["output_epsilon"]
-    if abs(epsilon - float(pairs.output)) > 1e-4:
-        sys.exit(f"The two sides disagree: ε is {epsilon} and {pairs.output}")
-    costs = {"`check --depth embeddings`": ours, "Load the model, form all pairs": pairs}
+    script = baseline("bare_numpy", folder, *BUILT_IN_DOMAINS["code"].words)
+    turns = [(check(folder, "embeddings", repeats=1), run(script)) for _ in range(5)]
+    ours, bare = (sorted(side, key=lambda c: c.seconds)[2] for side in zip(*turns, strict=True))
+    pairs = run(baseline("all_pairs", folder))
+    metrics = json.loads(ours.output)[0]["metrics"]
+    names = [
+        f"{n}{c}" for c in ("", "_centered") for n in ("output_epsilon", "gap_math", "gap_code")
+    ]
+    theirs = [*zip(names, json.loads(bare.output), strict=True), (names[0], float(pairs.output))]
+    for name, value in theirs:
+        if abs(metrics[name] - value) > 1e-4:
+            sys.exit(f"The sides disagree: {name} is {metrics[name]} and {value}")
+    costs = {"`check --depth embeddings`": ours, "A bare numpy script": bare}
+    costs["Load the model, form all pairs"] = pairs
     if weightwatcher:
         costs["WeightWatcher"] = run(baseline("weightwatcher", folder, python=weightwatcher))
     costs["`screener --help`"] = median_run([SCREENER, "--help"], repeats=5)
     print_table(
         ["gpt2, whole process", "Seconds", "Times `check`", "Peak MB"],
         (
-            [name, f"{c.seconds:.2f}", f"{c.seconds / ours.seconds:.1f}", f"{c.peak_mb:.0f}"]
+            [name, f"{c.seconds:.2f}", f"{c.seconds / ours.seconds:.2f}", f"{c.peak_mb:.0f}"]
             for name, c in costs.items()
         ),
     )

@@ -18,10 +18,13 @@ _MEMORY_TO_VERIFY = "256MB"
 
 
 @contextmanager
-def editing(draft: Path) -> Iterator[Session]:
+def editing(draft: Path, *, new: bool = False) -> Iterator[Session]:
     """Afterwards the draft is one whole file, with no log."""
-    with closing(Engine()) as engine, engine.attached(draft, writing=True) as session:
-        yield session
+    with closing(Engine()) as engine:
+        if new:
+            engine.create(draft)
+        with engine.attached(draft, writing=True) as session:
+            yield session
     if not files.is_blank(files.beside(draft, files.LOG)):
         raise StoreError(f"Cannot finish writing {draft}. Check the free space.")
 
@@ -31,8 +34,7 @@ def create(store: Path, now: datetime) -> None:
     first backup would replace its last."""
     kept = files.unused_name(store, "earlier", now)
     with files.draft_of(store) as draft:
-        _make_empty(draft)
-        with editing(draft) as session:
+        with editing(draft, new=True) as session:
             migrations.apply(session)
         if (backup := files.beside(store, files.BACKUP)).exists():
             moved = backup.replace(files.beside(kept, files.BACKUP))
@@ -50,8 +52,7 @@ def make_current(source: Path, draft: Path) -> None:
         migrations.apply(session)
     # Only a new file takes today's block size, and sheds the blocks of what was dropped.
     upgraded = draft.replace(files.beside(draft, ".upgraded"))
-    _make_empty(draft)
-    with editing(draft) as session:
+    with editing(draft, new=True) as session:
         session.execute(f"ATTACH {literal(str(upgraded))} AS upgraded (TYPE duckdb, READ_ONLY)")
         session.execute("COPY FROM DATABASE upgraded TO store")
     upgraded.unlink()
@@ -67,8 +68,3 @@ def verify(draft: Path) -> int:
             query = "SELECT count(*), bit_xor(hash(COLUMNS(*))) FROM query_table(?)"
             rows += session.execute(query, ['"' + table.replace('"', '""') + '"']).fetchall()[0][0]
     return rows
-
-
-def _make_empty(path: Path) -> None:
-    with closing(Engine()) as engine:
-        engine.create(path)

@@ -2,9 +2,8 @@
 
 import math
 from collections.abc import Sequence
+from operator import sub
 from typing import NamedTuple
-
-import numpy as np
 
 from screener.core.depth import Depth
 from screener.measure.measurement import Measurement
@@ -76,12 +75,18 @@ def _passages(measurement: Measurement, name: str) -> _Passages:
 
 
 def _pair(ours: _Passages, theirs: _Passages) -> Pairing | None:
-    shared = np.array([(*ours[passage], *theirs[passage]) for passage in ours if passage in theirs])
+    shared = [(*ours[passage], *theirs[passage]) for passage in ours if passage in theirs]
     if len(shared) < _FEWEST_SHARED:
         return None
     # The sums over all passages, and then with each left out in turn, for a jackknife.
-    sums = shared.sum(axis=0) - np.vstack([np.zeros(4), shared])
-    if not (sums > 0).all():
+    whole = [sum(column) for column in zip(*shared, strict=True)]
+    sums = [whole, *(list(map(sub, whole, passage)) for passage in shared)]
+    if min(map(min, sums)) <= 0:
         return None
-    ratios = sums[:, 2] / sums[:, 3] / (sums[:, 0] / sums[:, 1])
-    return Pairing(float(ratios[0]), math.sqrt((len(shared) - 1) * np.log(ratios[1:]).var()))
+    ratio, *partial = (
+        other / weight / (own / own_weight) for own, own_weight, other, weight in sums
+    )
+    logs = list(map(math.log, partial))
+    mean = sum(logs) / len(logs)
+    variance = sum((each - mean) ** 2 for each in logs) / len(logs)
+    return Pairing(ratio, math.sqrt((len(shared) - 1) * variance))

@@ -89,7 +89,7 @@ class FakeHub:
     token = "hf_" + "loopback" * 4
     """The one valid token. It opens gated and private repos."""
 
-    def __init__(self, latency=0.0, page_size=1000, tls=None, **retries):
+    def __init__(self, latency=0.0, page_size=1000, tls=None, binds_ranges=True, **retries):
         self.clock = MovableClock()
         """Its own, and that of the client in this process."""
         self._retries = Retries(**{"first_pause": 0, "longest_pause": 2} | retries)
@@ -99,7 +99,7 @@ class FakeHub:
         self.page_size = page_size
         self.down = False
         """Answer everything with 503."""
-        self.ignore_range = False
+        self.ignore_range, self.binds_ranges = False, binds_ranges
         self.mirror = False
         """List branches but no commits, answer 403 for unknown repos, and never redirect."""
         self.git_hash = "sha1"
@@ -363,7 +363,8 @@ class FakeHub:
             where = f"/api/resolve-cache/models/{name}/{commit}/{quote(path)}"
             return Reply(307, {"Location": where, "X-Repo-Commit": commit, "X-Linked-Etag": etag})
         cdn = f"{self._scheme}://localhost:{self._port}/cdn"
-        bound = f"range={quote(asked)}&" if (asked := request.headers.get("range")) else ""
+        asked = self.binds_ranges and request.headers.get("range")
+        bound = f"range={quote(asked)}&" if asked else ""
         where = f"{cdn}/{blob.sha256}?{bound}Signature={self._signature}"
         linked = {"X-Linked-Etag": etag, "X-Linked-Size": len(blob.content)}
         return Reply(302, {"Location": where, "X-Repo-Commit": commit} | linked)
