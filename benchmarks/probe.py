@@ -149,19 +149,27 @@ def shape_of(options: argparse.Namespace) -> Shape:
 
 def speed(options: argparse.Namespace) -> None:
     shape = shape_of(options)
-    with synthetic(shape, options.keep) as folder:
-        ours, tokens, hardware = timed_pass(folder, options.device)
-    kind = torch.bfloat16 if hardware.endswith("bfloat16") else torch.float32
-    bare = bare_products(shape, tokens, kind, options.device)
-    rows = [["Bare products", f"{bare:.1f}", ""], ["The pass", f"{ours:.1f}", f"{ours / bare:.2f}"]]
-    if options.llama_perplexity:
-        with synthetic(shape, options.keep, gguf=True) as model:
-            theirs, peak = llama_perplexity(options.llama_perplexity, model, tokens)
-        rows.append(
-            [f"`llama-perplexity`, in {peak:.1f} GB", f"{theirs:.1f}", f"{theirs / ours:.2f}"]
-        )
-    title = f"{options.shape}, {shape['layers']} layers, {tokens:,} tokens ({hardware})"
-    print_table([title, "Seconds", "Times the row above"], rows)
+
+    def rows() -> Iterator[list[str]]:
+        theirs = None
+        if options.llama_perplexity:
+            tokens = (TOKENS // LLAMA_CONTEXT - 1) * LLAMA_CONTEXT  # No more than the pass reads.
+            with synthetic(shape, options.keep, gguf=True) as model:
+                theirs, peak = llama_perplexity(options.llama_perplexity, model, tokens)
+            yield [f"`llama-perplexity`, {tokens:,} tokens in {peak:.1f} GB", f"{theirs:.1f}", ""]
+        with synthetic(shape, options.keep) as folder:
+            ours, tokens, hardware = timed_pass(folder, options.device)
+        ratio = f"{theirs / ours:.2f} times as fast" if theirs else ""
+        yield [f"The pass, {tokens:,} tokens ({hardware})", f"{ours:.1f}", ratio]
+        kind = torch.bfloat16 if hardware.endswith("bfloat16") else torch.float32
+        bare = bare_products(shape, tokens, kind, options.device)
+        yield [
+            "Its bare products",
+            f"{bare:.1f}",
+            f"the pass takes {ours / bare:.2f} times as long",
+        ]
+
+    print_table([f"{options.shape}, {shape['layers']} layers", "Seconds", "Ratio"], rows())
 
 
 def commands(options: argparse.Namespace) -> None:
