@@ -6,6 +6,7 @@ import math
 import os
 import re
 import shutil
+import sys
 import tempfile
 import time
 from collections.abc import Iterator, Sequence
@@ -46,6 +47,17 @@ SHAPES = {
     "70B": {"rows": 50_257, "width": 8192, "inner": 28_672, "key_width": 1024, "layers": 80},
 }
 LLAMA_CONTEXT = 64  # About a passage.
+PROBE_ALONE = """
+import pathlib, sys
+from screener.checkpoints.opening import open_checkpoint
+from screener.core.resources import Resources
+from screener.measure.probe.prober import Prober
+from screener.measure.probe.reference import load_reference
+from screener.sources.local.directories import local_folder
+checkpoint = open_checkpoint(local_folder(pathlib.Path(sys.argv[1])))
+Prober(Resources(device=sys.argv[2])).run(checkpoint, load_reference({}), int(sys.argv[3]))
+print("probed")
+"""
 
 Shape = dict[str, int]
 
@@ -183,12 +195,18 @@ def commands(options: argparse.Namespace) -> None:
 
 
 def memory(options: argparse.Namespace) -> None:
+    """Of the pass alone, with the process that asks for it."""
+
     def row(name: str, layers: int) -> list[object]:
         with synthetic(SHAPES[name] | {"layers": layers}) as folder:
-            return [name, layers, f"{check(folder, 'probe', options.device)[1]:.2f}"]
+            command = [sys.executable, "-c", PROBE_ALONE, folder, options.device, TOKENS]
+            _, peak, output = watched(command)
+        if output.strip() != "probed":
+            raise SystemExit(output)
+        return [name, layers, f"{peak:.2f}"]
 
     sizes = [("7B", 2), ("70B", 1), ("70B", 3)]
-    print_table(["Blocks of", "Layers", "Peak GB of `check`"], (row(*size) for size in sizes))
+    print_table(["Blocks of", "Layers", "Peak GB"], (row(*size) for size in sizes))
 
 
 def precision(options: argparse.Namespace) -> None:
