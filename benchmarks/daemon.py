@@ -125,20 +125,22 @@ def _copy_the_result() -> None:
     with closing(Database(Path("screener.duckdb"))) as database, database.transaction() as store:
         store.execute(
             f"""
-            INSERT INTO results SELECT results.* REPLACE (
+            INSERT INTO judgements SELECT judgements.* REPLACE (
                 nextval('result_ids') AS id, name AS checkpoint, name AS place, name AS fingerprint,
+                list_transform(stage_ids, lambda each: each + 10 * (n + 1)) AS stage_ids,
                 copy_run AS run, copy_run AS run_key, copy_step AS step,
                 printf('0:000000:%019d', copy_step) AS position)
-            FROM results, (
-                SELECT 'run-' || (n // 1000) AS copy_run, n % 1000 AS copy_step,
+            FROM judgements, (
+                SELECT n, 'run-' || (n // 1000) AS copy_run, n % 1000 AS copy_step,
                        copy_run || '/checkpoint-' || copy_step AS name
                 FROM range({RESULTS}) AS numbers(n))
             """
         )
-        store.execute(
-            "INSERT INTO readings SELECT readings.* REPLACE (id AS result_id) "
-            "FROM readings, results WHERE run LIKE 'run-%' ORDER BY id"
-        )
+        for table, key in (("stages", "id"), ("stage_readings", "stage_id")):
+            store.execute(
+                f"INSERT INTO {table} SELECT {table}.* REPLACE ({key} + 10 * n AS {key}) "
+                f"FROM {table}, range(1, {RESULTS} + 1) AS numbers(n) ORDER BY n"
+            )
 
 
 def _await_polls(count: int) -> None:

@@ -81,14 +81,15 @@ def history(
 
     ``limit`` keeps a run's last steps or, with no run, the results screened most recently.
     """
-    latest_first = "screened_at DESC" if run_keys is None else "position DESC, screened_at DESC"
+    recency = "screened_at" if run_keys is None else "position"
     query = f"""
         SELECT id FROM (
             SELECT id, run_key, position, screened_at FROM ranked_judgements
-            WHERE $1::VARCHAR[] IS NULL OR list_contains($1, run_key)
-            QUALIFY row_number() OVER (
-                PARTITION BY place, save, recipe ORDER BY authority DESC) = 1
-            ORDER BY {latest_first}, id DESC LIMIT $2
+            WHERE place IN (
+                SELECT place FROM results WHERE $1::VARCHAR[] IS NULL OR list_contains($1, run_key)
+                GROUP BY place ORDER BY max({recency}) DESC, max(id) DESC LIMIT $2)
+            QUALIFY row_number() OVER (PARTITION BY place, save, recipe ORDER BY authority DESC) = 1
+            ORDER BY {recency} DESC, screened_at DESC, id DESC LIMIT $2
         ) ORDER BY run_key, position, screened_at, id
     """
     return load(connection, select_ids(connection, query, run_keys, limit))
