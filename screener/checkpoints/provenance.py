@@ -38,7 +38,7 @@ class _State(msgspec.Struct):
 
 
 def declared_base(folder: Folder) -> str | None:
-    """The model that this one was trained from, as its adapter config, card or config names it."""
+    """The model that this one was trained from, as its files name it or its weights show."""
     for claim in _claims(folder):
         named = claim.strip() if isinstance(claim, str) else ""
         # What a stranger's repo says must never lead to a folder on this machine.
@@ -75,6 +75,13 @@ def _claims(folder: Folder) -> Iterator[object]:
     loaded_from = _object_or_empty(folder, _CONFIG).get("_name_or_path")
     if isinstance(loaded_from, str) and _is_fresh(loaded_from, folder):
         yield loaded_from
+    is_step = is_save(_leaf(folder))
+    if folder.on_disk and (is_step or folder.files.keys() & {_TRAINER_STATE, "training_args.bin"}):
+        from screener.checkpoints import ancestry  # It reads weights, which few callers need.
+
+        yield ancestry.named_in_arguments(folder)
+        yield is_step and folder.parent and ancestry.named_in_arguments(folder.parent)
+        yield ancestry.nearest_cached(folder)
 
 
 def _is_fresh(loaded_from: str, folder: Folder) -> bool:
