@@ -5,10 +5,10 @@ cases:
     base: {hidden_dispersion: 0.3, bits_per_byte_prose: 1, domain_loss: 1, body_norm: 100}
     run:
       - {hidden_dispersion: 0.3, bits_per_byte_prose: 1.01, domain_loss: 0.7, body_norm: 101,
-         duplicate: 0, mixed_tensors: 0, nonfinite_outputs: 0, probe_failed: 0}
+         duplicate: 0, mixed_tensors: 0, nonfinite_outputs: 0, probe_failed: 0, probe_skipped: 0}
     quiet: [collapsed, degraded, regressed, forgetting, expected_forgetting, domain_regressed,
             under_adapted, weights_diverged, weights_shrinking, duplicate, mixed,
-            nonfinite_outputs, probe_failed]
+            nonfinite_outputs, probe_failed, not_probed, barely_tuned]
   - name: dispersion falls in early pretraining
     run: [{hidden_dispersion: 0.9, bits_per_byte_prose: 3}, {hidden_dispersion: 0.01, bits_per_byte_prose: 2}]
     quiet: [collapsed]
@@ -90,3 +90,11 @@ cases:
   - {name: a shard of another step, run: [{mixed_tensors: 7}], fires: [mixed]}
   - {name: NaN states, run: [{nonfinite_outputs: 3}], fires: [nonfinite_outputs]}
   - {name: a crashed probe, run: [{probe_failed: 1}], fires: [probe_failed]}
+  - {name: no tokenizer, run: [{probe_skipped: 1}], fires: [not_probed]}
+  - name: a run that ends where it began
+    finished: true
+    base: {bits_per_byte_prose: 1, bits_per_byte_math: 1, bits_per_byte_code: 1}
+    run:
+      - {bits_per_byte_prose: 1, bits_per_byte_math: 0.998, bits_per_byte_code: 1,
+         body_moved_from_base: 0.002}
+    fires: [barely_tuned]

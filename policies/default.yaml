@@ -1,6 +1,6 @@
 # Broken, collapsed and under-adapted checkpoints. docs/validation.md has each rule's record.
 
-extends: [integrity]
+extends: [causes]
 
 params:
   # Halved dispersion alone flagged 31 of 228 healthy pilot checkpoints; with the loss too, none.
@@ -37,6 +37,8 @@ rules:
     when: >-
       now.hidden_dispersion < params.collapse_ratio * peak.hidden_dispersion
       AND now.bits_per_byte_prose > params.collapse_loss_ratio * best.bits_per_byte_prose
+    unless: [tokenizer_replaced, settings_broke_model, weights_rearranged, weights_replaced,
+             dead_tensors, wild_values, norms_shifted, tokenizer_garbles]
     message: >-
       Representations have collapsed: hidden dispersion is {now.hidden_dispersion:.3g}, from a peak
       of {peak.hidden_dispersion:.3g}, and prose loss is {now.bits_per_byte_prose:.3f} bits per
@@ -47,7 +49,9 @@ rules:
   - name: degraded
     severity: critical
     when: now.bits_per_byte_prose > params.degradation_ratio * best.bits_per_byte_prose
-    unless: [collapsed, forgetting, expected_forgetting]
+    unless: [collapsed, forgetting, expected_forgetting,
+             tokenizer_replaced, settings_broke_model, weights_rearranged, weights_replaced,
+             dead_tensors, wild_values, norms_shifted, tokenizer_garbles]
     message: >-
       Prose loss is {now.bits_per_byte_prose:.3f} bits per byte, far above its best of
       {best.bits_per_byte_prose:.3f}.
@@ -61,7 +65,9 @@ rules:
         > greatest(params.regression_ratio, 1 + noise.bits_per_byte_prose)
       OR coalesce(now.bits_per_byte_prose / recent.bits_per_byte_prose
         > greatest(params.slip_ratio, 1 + noise.bits_per_byte_prose), false)
-    unless: [collapsed, degraded, forgetting, expected_forgetting]
+    unless: [collapsed, degraded, forgetting, expected_forgetting,
+             tokenizer_replaced, settings_broke_model, weights_rearranged, weights_replaced,
+             dead_tensors, wild_values, norms_shifted, tokenizer_garbles]
     message: >-
       Prose loss has risen to {now.bits_per_byte_prose:.3f} bits per byte, from a best of
       {best.bits_per_byte_prose:.3f}.
@@ -98,7 +104,9 @@ rules:
         OR coalesce(now.domain_loss < (1 - params.adaptation_target) * base.domain_loss, false)
         OR coalesce(now.bits_per_byte_math <= params.domain_slack * best.bits_per_byte_math, false)
         OR coalesce(now.bits_per_byte_code <= params.domain_slack * best.bits_per_byte_code, false))
-    unless: [collapsed, expected_forgetting]
+    unless: [collapsed, expected_forgetting,
+             tokenizer_replaced, settings_broke_model, weights_rearranged, weights_replaced,
+             dead_tensors, wild_values, norms_shifted, tokenizer_garbles]
     message: >-
       The model is forgetting: prose loss has risen to {now.bits_per_byte_prose:.3f} bits per byte,
       from {best.bits_per_byte_prose:.3f}, while another domain's has not.
@@ -120,7 +128,7 @@ rules:
   - name: under_adapted
     severity: warning
     when: now.finished AND now.domain_loss > (1 - params.adaptation_target) * base.domain_loss
-    unless: [collapsed, degraded]
+    unless: [collapsed, degraded, equals_base]
     message: >-
       Under-adapted: {now.domain} loss ended at {now.domain_loss:.3f} bits per byte against the
       base's {base.domain_loss:.3f}, short of the {params.adaptation_target:.0%} gain that is the target.
@@ -128,6 +136,21 @@ rules:
     advice: >-
       Check which parameters train and on what, and train longer or faster. If a small gain is
       enough, lower the param adaptation_target.
+
+  # Only a notice, because a sound preference tune of a large model may move no further.
+  - name: barely_tuned
+    severity: notice
+    when: >-
+      now.finished AND now.step > 1 AND now.domain IS NULL AND now.body_moved_from_base < 0.01
+      AND abs(now.bits_per_byte_prose / base.bits_per_byte_prose - 1) < 0.005
+      AND abs(now.bits_per_byte_math / base.bits_per_byte_math - 1) < 0.005
+      AND abs(now.bits_per_byte_code / base.bits_per_byte_code - 1) < 0.005
+    unless: [equals_base, adapter_inert]
+    message: >-
+      The run may be under-adapted: it ended {now.body_moved_from_base:.2%} from its base, with
+      every loss within 0.5% of the base's.
+    causes: Too low a learning rate, too few steps, or frozen layers.
+    advice: Pass --domain and --reference-text with held-out text, to measure what it gained.
 
   - name: weights_diverged
     severity: critical
@@ -215,6 +238,16 @@ rules:
     message: "The forward pass failed, so loss and dispersion went unchecked: {evidence.probe_failed}"
     causes: The model does not load, or the probe ran out of memory or time.
     advice: Give the probe more memory or another device, or screen at depth weights.
+
+  - name: not_probed
+    severity: warning
+    when: now.probe_skipped > 0
+    unless: [tokenizer_damaged, undeclared_quantization, adapter_without_base, adapter_inert,
+             truncated, missing_files, ungathered, config_mismatch, wrapper_prefix, head_missing,
+             tokenizer_outgrew_matrix]
+    message: "Nothing was probed, so it is not known whether the model works: {evidence.probe_skipped}."
+    causes: Something that the forward pass needs is absent, or of a kind that it cannot run.
+    advice: Supply what the message names, or screen at depth weights to go without.
 
   - name: gap_flat
     severity: notice

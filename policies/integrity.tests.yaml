@@ -89,3 +89,18 @@ cases:
   - name: reserved tokens that nothing uses
     run: [{untrained_used_tokens: 0, untrained_added_tokens: 100}]
     quiet: [untrained_tokens]
+
+  - {name: a cut tokenizer.json, run: [{tokenizer_damaged: 1}], fires: [tokenizer_damaged]}
+  - {name: an unknown activation, run: [{unloadable: 1}], fires: [unloadable]}
+  - name: FP8 codes under a float config are reported once
+    run: [{undeclared_quantization: 14, unloadable: 1}]
+    fires: [undeclared_quantization]
+    quiet: [unloadable]
+  - name: a chat model with its base's generation config, saved after a truncating call
+    run: [{end_token_ignored: 1, tokenizer_truncation: 512}]
+    fires: [end_token_ignored, truncation_left_on]
+  - name: sound settings
+    run:
+      - {tokenizer_damaged: 0, undeclared_quantization: 0, end_token_ignored: 0,
+         tokenizer_truncation: 0}
+    quiet: [tokenizer_damaged, undeclared_quantization, end_token_ignored, truncation_left_on]

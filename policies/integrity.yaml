@@ -168,6 +168,45 @@ rules:
     causes: Tokens were added without a resize, or the tokenizer is another model's.
     advice: Call resize_token_embeddings(len(tokenizer)) and train the new rows.
 
+  - name: tokenizer_damaged
+    severity: critical
+    when: now.tokenizer_damaged > 0
+    message: "The tokenizer cannot be loaded: {evidence.tokenizer_damaged}"
+    causes: The disk filled up, a copy was interrupted, or the repo was cloned without git-lfs.
+    advice: Copy the tokenizer's files again, from this run's base if need be.
+
+  - name: undeclared_quantization
+    severity: critical
+    when: now.undeclared_quantization > 0
+    message: >-
+      The config has no quantization_config, so a loader will ignore the scales of
+      {evidence.undeclared_quantization}.
+    causes: A quantized model's weights were saved beside the float model's config.
+    advice: Restore the quantization_config, or expand the weights.
+
+  - name: unloadable
+    severity: critical
+    when: now.unloadable > 0
+    unless: [undeclared_quantization, ungathered, config_mismatch, wrapper_prefix, head_missing]
+    message: "The model does not load: {evidence.unloadable}"
+    causes: The config or the tokenizer was edited, or does not belong to these weights.
+    advice: Correct or restore what the message names.
+
+  - name: end_token_ignored
+    severity: warning
+    when: now.end_token_ignored > 0
+    message: "Generation will not stop at the end of a turn: {evidence.end_token_ignored}."
+    causes: The generation config is the base model's, from before the chat template was set.
+    advice: Add that id to eos_token_id in generation_config.json.
+
+  # Only a notice, because transformers sets truncation anew at each call. Other engines do not.
+  - name: truncation_left_on
+    severity: notice
+    when: now.tokenizer_truncation > 0
+    message: tokenizer.json has truncation switched on, and cuts every text at {now.tokenizer_truncation} tokens.
+    causes: The tokenizer was saved after a call with truncation=True.
+    advice: Set truncation to null in tokenizer.json.
+
   - name: untrained_tokens
     severity: warning
     when: now.untrained_used_tokens > 0

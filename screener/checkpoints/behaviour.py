@@ -43,6 +43,7 @@ _RENAMED = {
     "n_layer": "num_hidden_layers",
     "n_positions": "max_position_embeddings",
 }
+_ROPE_RENAMED = {"default": None, "mrope": None, "su": "longrope"}
 _NULL_IS_OFF = re.compile(r"sliding_window|.*softcapping|clip_qkv")
 # These families' config classes assume a rope_theta of 10,000.
 _USUAL_THETA = frozenset({"gemma", "gemma2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3"})
@@ -61,6 +62,13 @@ def behaviour_of(checkpoint: Checkpoint) -> dict[str, Any]:
 def differences(a: Behaviour, b: Behaviour) -> list[tuple[str, Any, Any]]:
     """Only what both state: each transformers version writes out other defaults."""
     return [(key, a[key], b[key]) for key in sorted(a.keys() & b.keys()) if a[key] != b[key]]
+
+
+def spelling_digest(checkpoint: Checkpoint) -> str:
+    """Tells files that were written anew from those that were only copied."""
+    files = checkpoint.tokenizer_folder.files if checkpoint.tokenizer_folder else {}
+    sizes = sorted((name, file.size) for name, file in files.items() if "tokenizer" in name)
+    return _digest(repr((checkpoint.config, sizes)))
 
 
 def _computation(checkpoint: Checkpoint) -> dict[str, Any]:
@@ -93,7 +101,7 @@ def _rotary(text: configs.Config) -> Iterator[tuple[str, Any]]:
     if isinstance(rope.get("full_attention"), dict):
         rope = dict(rope["full_attention"])
     kind = rope.pop("rope_type", None) or rope.get("type")
-    yield "rope_scaling", None if kind == "default" else kind
+    yield "rope_scaling", _ROPE_RENAMED.get(str(kind), kind)
     for key, value in list(rope.items())[:_MAX_SETTINGS]:
         if key in ("rope_theta", "partial_rotary_factor"):
             yield key, value

@@ -73,6 +73,8 @@ class Checkpoint:
     tokenizer_folder: Folder | None
     no_vocabulary: str = ""
     step: int | None = None
+    tokenizer_damage: str = ""
+    """What is wrong with the tokenizer's files, where that is why there is no vocabulary."""
 
     @property
     def parameters(self) -> int:

@@ -68,3 +68,9 @@ def needs_head(config: Config) -> bool | None:
     if _GENERATES.search(name):
         return True
     return False if _HEADLESS.search(name) else None
+
+
+def predicts_text(config: Config) -> bool:
+    """False for encoders, encoder-decoders and classifiers, which have no next-token loss."""
+    masked = (architecture(config) or "").endswith("ForMaskedLM")
+    return not (masked or config.get("is_encoder_decoder") or needs_head(config) is False)

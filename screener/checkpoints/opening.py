@@ -9,7 +9,7 @@ from screener.checkpoints.layouts import open_weights
 from screener.checkpoints.matrices import find_embeddings
 from screener.checkpoints.provenance import read_progress
 from screener.checkpoints.tokenizers.loading import has_tokenizer, load_vocabulary
-from screener.core.errors import UnreadableError
+from screener.core.errors import CorruptError, UnreadableError
 from screener.sources.files import Folder
 
 _CONFIG = "config.json"
@@ -30,7 +30,7 @@ def open_checkpoint(
     config = read_object(config_folder, _CONFIG) if config_folder else weights.config
     tokenizer_folder = next(filter(has_tokenizer, _places(folder, base)), None)
 
-    vocabulary, no_vocabulary = weights.vocabulary, ""
+    vocabulary, no_vocabulary, damage = weights.vocabulary, "", ""
     if vocabulary is None and tokenizer_folder is None:
         no_vocabulary = "no tokenizer in the folder, its parents or a base; save one or pass --base"
     elif vocabulary is None and tokenizer_folder is not None:
@@ -38,6 +38,7 @@ def open_checkpoint(
             vocabulary = load_vocabulary(tokenizer_folder, folder, config)
         except UnreadableError as error:
             no_vocabulary = f"the tokenizer is unreadable: {error}"
+            damage = str(error) if isinstance(error, CorruptError) else ""
 
     progress = read_progress(folder)
     return Checkpoint(
@@ -50,6 +51,7 @@ def open_checkpoint(
         tokenizer_folder=tokenizer_folder,
         no_vocabulary=no_vocabulary,
         step=progress.step if weights.step is None else weights.step,
+        tokenizer_damage=damage,
     )
 
 

@@ -64,3 +64,7 @@ class GoneError(ScreenerError):
 
 class ProbeFailedError(ScreenerError):
     """The forward pass crashed, timed out or ran out of memory."""
+
+
+class UnloadableError(ProbeFailedError):
+    """The folder was saved for transformers, which refuses it. Another try will not help."""

@@ -25,6 +25,7 @@ from screener.judge.pairing import pair
 from screener.measure.geometry.blas import single_threaded_blas
 from screener.measure.measurement import Measurement, Stage
 from screener.measure.measurer import Measurer
+from screener.measure.metrics.forward import FAILURES
 from screener.measure.probe.prober import Divergence, why_not
 from screener.measure.recipe import Recipe
 from screener.screening.one_off import Entrant, OneOff
@@ -169,7 +170,8 @@ def _probe(sides: Sequence[_Side], measurer: Measurer, recipe: Recipe) -> Diverg
     except (ProbeFailedError, UnreadableError) as error:
         return str(error)
     for side, readings in zip(sides, both.readings, strict=True):
-        readings.record("probe_failed", 0)
+        for metric in FAILURES:
+            readings.record(metric, 0)
         stage = Stage(side.content, recipe.stages[Depth.PROBE], Depth.PROBE, readings)
         side.probed = [replace(stage, borrowed=side.lender.fingerprint)]
     return both.divergence
@@ -177,6 +179,11 @@ def _probe(sides: Sequence[_Side], measurer: Measurer, recipe: Recipe) -> Diverg
 
 def _judge(sides: Sequence[_Side], measurer: Measurer, plan: Plan) -> tuple[Result, Result]:
     """In a store of its own, so that B is held to A and not to the earlier steps of its run."""
+    # A is only B's source here, and not a base from which training should have moved it.
+    criteria = plan.ledger.criteria
+    rules = tuple(rule for rule in criteria.policy.rules if rule.name != "equals_base")
+    criteria = replace(criteria, policy=replace(criteria.policy, rules=rules))
+    plan = replace(plan, ledger=replace(plan.ledger, criteria=criteria))
     with closing(Database(None)) as database:
         one_off = OneOff(database, _Opened(measurer, sides), plan, threading.Event())
         [after] = one_off.screen([Entrant(sides[1].location)], map)

@@ -6,8 +6,9 @@ from statistics import median
 from typing import NamedTuple
 
 from screener.core.depth import Depth
-from screener.core.verdicts import Verdict
+from screener.core.verdicts import Severity, Verdict
 from screener.judge.entry import Entry, Memory
+from screener.judge.judgement import NOT_PROBED
 from screener.judge.rules.names import better
 from screener.measure.measurement import Measurement
 from screener.measure.readings import Basis, Reading
@@ -69,9 +70,10 @@ class Baselines:
         verdicts = {entry.result.verdict for entry in entries}
         position = _Position(entries, Verdict.CRITICAL not in verdicts, {}, {})
         self.streaks = {rule: n for entry in entries for rule, n in entry.streaks.items()}
+        faultless = all(map(_is_faultless, entries))
         for entry in entries:
             self._take_values(entry, position)
-            if verdicts == {Verdict.OK} and not entry.overwritten:
+            if faultless and not entry.overwritten:
                 self._good[entry.measurement.depth] = entry
                 self._holders[entry.measurement.depth] = entries
         self._window.append(position)
@@ -166,6 +168,12 @@ def aligned(
 ) -> list[Baseline]:
     """Those of a metric's series that can be compared with the subject's value."""
     return [found for key, each in table.items() if key[0] == metric and (found := align(each))]
+
+
+def _is_faultless(entry: Entry) -> bool:
+    """As far as it was read. One that went unprobed is as good as one screened at depth weights."""
+    serious = {f.rule for f in entry.result.findings if f.severity is not Severity.NOTICE}
+    return entry.result.verdict is Verdict.OK or serious == {NOT_PROBED}
 
 
 def _weight(entry: Entry) -> tuple[int, int]:

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 
 from screener.core.depth import Depth
 from screener.core.verdicts import Severity, Verdict
+from screener.judge.judgement import NOT_PROBED
 from screener.judge.timeline import Point
 
 _SEVERITIES, _DEPTHS = list(Severity), list(Depth)
@@ -120,6 +121,8 @@ def find_episodes(points: Sequence[Point], threshold: Severity) -> list[Episode]
             episodes.append(episode := Episode())
         elif follows_quiet and episode is current and rules.isdisjoint(episode.unproven):
             # Otherwise an incident that can never be cleared would swallow all later ones.
+            episode.fresh_trouble = point
+        elif episode.rules == {NOT_PROBED} != rules:  # So would a run that is never probed.
             episode.fresh_trouble = point
         episode.add(point, rules)
         follows_quiet = False

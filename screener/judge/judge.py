@@ -7,12 +7,14 @@ from screener.core.verdicts import Severity, Verdict
 from screener.judge import base as bases
 from screener.judge.baselines import Baselines
 from screener.judge.copies import copies
+from screener.judge.drift import drift
 from screener.judge.echoes import Echoes
 from screener.judge.entry import Entry, noise_in
 from screener.judge.evaluation import Evaluator
 from screener.judge.judgement import Finding, Result
 from screener.judge.movement import movements
 from screener.judge.pairing import STANDARD_ERRORS
+from screener.judge.patterns import patterns
 from screener.judge.rules import messages
 from screener.judge.rules.conditions import Outcome
 from screener.judge.rules.names import BASELINES, COPIES, Name
@@ -20,6 +22,7 @@ from screener.judge.rules.policy import Policy
 from screener.judge.rules.rule import Rule
 from screener.judge.subject import Subject
 from screener.measure.measurement import Measurement
+from screener.measure.readings import Reading
 
 _MOST_SEVERE_FIRST = list(reversed(Severity))
 
@@ -49,6 +52,7 @@ class Judge:
         fair = bases.assess(measurement, base, entry.base.no_base)
         derived = movements(measurement, baselines.anchors, fair.measurement)
         derived |= copies(entry, baselines.neighbours(), self._echoes)
+        derived |= _changes(measurement, baselines, fair)
         entry = replace(entry, result=blank, derived=derived)
         subject = Subject(entry, baselines, fair, finished, self._policy.params)
         subject = replace(subject, entry=replace(entry, derived=derived | subject.noise()))
@@ -109,6 +113,15 @@ class Judge:
             elif outcome is None and fired.isdisjoint(rule.unless):
                 reasons[rule.name] = subject.why_unknown(rule.needed_names) or ""
         return {rule: reason for rule, reason in reasons.items() if reason}
+
+
+def _changes(now: Measurement, baselines: Baselines, base: bases.Base) -> dict[str, Reading]:
+    """What differs from the base, and from the last sound checkpoint."""
+    origin = None if base.other_model or baselines.afresh else base.measurement
+    anchors = (baselines.anchors.get(key) for key in now.signature.sketches if "body" in key)
+    before = next((anchor.measurement for anchor in anchors if anchor), None)
+    previous = baselines.previous.measurement if baselines.previous else None
+    return drift(now, [*filter(None, (origin, previous))]) | patterns(now, origin, before)
 
 
 def unreadable_finding(reason: str) -> Finding:

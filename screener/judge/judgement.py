@@ -12,6 +12,9 @@ from screener.measure.geometry.capacity import epsilon_class
 from screener.measure.measurement import Measurement
 from screener.measure.metrics.catalog import STDERR
 
+NOT_PROBED = "not_probed"
+"""The rule that says how far a checkpoint was examined, and nothing of its health."""
+
 
 @dataclass(frozen=True)
 class Comparison:

@@ -178,6 +178,10 @@ class Subject:
 
     def _why_unmeasured(self, metric: str) -> str:
         measurement = self.entry.measurement
+        if metric in names.PATTERNS and not measurement.depth.reaches(Depth.WEIGHTS):
+            return "needs depth weights"
+        if metric in names.PATTERNS or metric in names.DRIFTS:
+            return self.base.caveat or "the base is a model of another kind"
         if metric not in names.MOVEMENTS and metric not in names.COPIES:
             return measurement.readings.unchecked.get(metric, "not measured")
         part = names.MOVEMENTS.get(metric)

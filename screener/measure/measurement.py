@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import datetime
+from typing import Any
 
 from screener.core.depth import Depth
 from screener.core.location import Location
@@ -44,6 +45,10 @@ class Description:
     """Whether training had ended when it was saved; None if it does not say."""
     cosine_histogram: tuple[int, ...] = ()
     """Counts of cosines between sampled output rows, in equal bins from −1 to 1."""
+    settings: Mapping[str, Any] = field(default_factory=dict)
+    """Those that change its behaviour."""
+    side_files: str = ""
+    """A digest that changes when its config or tokenizer is written anew, even to no effect."""
 
 
 @dataclass(frozen=True)
@@ -103,8 +108,8 @@ class Measurement:
     @property
     def maybe_unfinished(self) -> bool:
         """Whether this is also how a healthy checkpoint looks while it is being written."""
-        partial = self.readings.get("truncated_files") or self.readings.get("missing_files")
-        return bool(self.unreadable or partial)
+        signs = ("truncated_files", "missing_files", "tokenizer_damaged")
+        return bool(self.unreadable) or any(map(self.readings.get, signs))
 
     @property
     def worth_retrying(self) -> bool:

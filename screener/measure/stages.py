@@ -3,14 +3,17 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from screener.checkpoints.behaviour import behaviour_of, spelling_digest
 from screener.checkpoints.checkpoint import Checkpoint
-from screener.checkpoints.config import architecture
+from screener.checkpoints.config import architecture, predicts_text
 from screener.core.depth import Depth
-from screener.core.errors import ProbeFailedError, UnreadableError
+from screener.core.errors import ProbeFailedError, UnloadableError, UnreadableError
 from screener.core.resources import Resources
 from screener.measure.embeddings.metrics import measure_embeddings
 from screener.measure.faults import check_faults
+from screener.measure.faults.settings import check_settings
 from screener.measure.measurement import Description, Signature, Stage
+from screener.measure.metrics.forward import FAILURES
 from screener.measure.probe.prober import Prober
 from screener.measure.readings import Readings
 from screener.measure.recipe import Recipe
@@ -37,12 +40,15 @@ def _embeddings(job: Job, blank: Stage) -> Stage:
         threads=job.resources.thread_count,
     )
     check_faults(checkpoint, found.input_sample, found.output_sample, found.readings)
+    check_settings(checkpoint, behaviour := behaviour_of(checkpoint), found.readings)
     description = Description(
         layout=checkpoint.weights.layout,
         architecture=architecture(checkpoint.config),
         parameters=checkpoint.parameters,
         tokenizer_family=checkpoint.vocabulary.family if checkpoint.vocabulary else None,
         cosine_histogram=found.cosine_histogram,
+        settings=behaviour,
+        side_files=spelling_digest(checkpoint),
     )
     # Each file stands for its tensors, which shows a shard of another step with no download.
     published = {f.name: {f.name: int(f.sha256[:16], 16)} for f in files if f.sha256}
@@ -61,12 +67,18 @@ def _probe(job: Job, blank: Stage) -> Stage:
     if not reason:
         try:
             readings = job.prober.run(job.checkpoint, job.recipe.reference, job.recipe.probe_tokens)
-            readings.record("probe_failed", 0)
+            for metric in FAILURES:
+                readings.record(metric, 0)
             return replace(blank, readings=readings)
+        except UnloadableError as error:
+            readings.record("unloadable", 1, evidence=(reason := str(error)))
         except ProbeFailedError as error:
             readings.record("probe_failed", 1, evidence=(reason := str(error)))
         except UnreadableError as error:
             reason = str(error)
+    if not readings.values:
+        skipped = predicts_text(job.checkpoint.config)
+        readings.record("probe_skipped", skipped, evidence=reason.rstrip("."))
     readings.skip((m.name for m in job.recipe.metrics if m.depth is Depth.PROBE), reason)
     return replace(blank, readings=readings, depth=Depth.WEIGHTS)
 

@@ -37,6 +37,11 @@ MOVEMENTS = {
 }
 """Metric → the part of the weights that it follows."""
 COPIES = ("duplicate", "mixed_tensors")
+DRIFTS = (
+    *(f"changed_{what}" for what in ("settings", "arithmetic", "tokenizer", "token_ids", "ending")),
+    "lost_rows",
+)
+PATTERNS = ("equals_base", "saved_again", "outlying_change", "rearranged_tensors")
 
 _SLIP = 0.9  # `bits_per_byte_prse` scores 0.97 against prose, and `bits_per_byte_legal` 0.8.
 
@@ -110,4 +115,11 @@ def metric_mistake(metric: str, domains: Collection[str]) -> str | None:
 @cache
 def _known_metrics(domains: tuple[str, ...]) -> list[str]:
     measured = catalog.expand((*catalog.GAP_DOMAINS, *domains), (*catalog.TEXT_DOMAINS, *domains))
-    return [*(metric.name for metric in measured), *DOMAIN_NEUTRAL, *MOVEMENTS, *COPIES]
+    return [
+        *(metric.name for metric in measured),
+        *DOMAIN_NEUTRAL,
+        *MOVEMENTS,
+        *COPIES,
+        *DRIFTS,
+        *PATTERNS,
+    ]

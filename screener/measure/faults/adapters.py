@@ -4,7 +4,9 @@ import re
 from collections import defaultdict
 from collections.abc import Iterator
 
+from screener.checkpoints import config as configs
 from screener.checkpoints.checkpoint import Adapter, Checkpoint, WeightSet
+from screener.checkpoints.matrices import unwrapped
 from screener.checkpoints.tensor import Tensor
 from screener.measure.readings import Readings
 
@@ -33,6 +35,9 @@ def check_adapter(checkpoint: Checkpoint, readings: Readings) -> None:
         readings.skip(["adapter_inert"], "the adapter's file is cut short")
     elif not weights.adapter.tensors:
         readings.record("adapter_inert", 1, evidence="its file holds no tensors")
+    elif stray := _stray_prefix(checkpoint, weights.adapter):
+        evidence = f"its names hold an extra {stray}, so peft finds no module to apply it to"
+        readings.record("adapter_inert", 1, evidence=evidence)
     elif not updates:
         readings.skip(["adapter_inert"], "only LoRA adapters are checked")
     elif checkpoint.step is not None and checkpoint.step < _FIRST_TRAINED_STEP:
@@ -63,6 +68,18 @@ def misfits(adapter: Adapter, base: WeightSet) -> Iterator[str]:
             yield f"{name} is for a layer that the base lacks"
         elif all(target.is_float and size not in target.shape for target in targets):
             yield f"{name} is {list(factor.shape)}, and the base's weight {list(targets[0].shape)}"
+
+
+def _stray_prefix(checkpoint: Checkpoint, adapter: Adapter) -> str:
+    """Only over a text model, whose names in memory are those in its files."""
+    if adapter.base is None or len(configs.sections(checkpoint.config)) > 1:
+        return ""
+    names = [unwrapped(name).split(".") for name in adapter.tensors]
+    for part, allowed in {"language_model": 0, "model": 1}.items():
+        stored = max((name.split(".").count(part) for name in adapter.base.tensors), default=0)
+        if all(name.count(part) > max(allowed, stored) for name in names):
+            return f"`{part}.`"
+    return ""
 
 
 def _has_values(tensor: Tensor) -> bool:

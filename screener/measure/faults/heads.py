@@ -74,7 +74,9 @@ def _check_tie(
     source, head = stored_matrices(weights.tensors, config)
     # A nested flag does not tie the head unless the model's class promotes it.
     tied = config.get("tie_word_embeddings", configs.ties_head(config))
-    applies = weights.loads_by_name and not weights.adapter and tied is True
+    # An adapter that brings both matrices loses one of them when it is merged.
+    brings_both = weights.adapter and all(stored_matrices(weights.adapter.tensors, config))
+    applies = (brings_both if weights.adapter else weights.loads_by_name) and tied is True
     both_read = source is embeddings.input and head is embeddings.output
     exempt = source is head or configs.model_type(config) in _FORCED_TIE
     if exempt or not (applies and source and head):

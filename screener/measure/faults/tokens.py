@@ -1,6 +1,7 @@
 """Faults of single tokens: one that has no row, and one whose rows never trained."""
 
 import math
+import re
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -12,9 +13,10 @@ from screener.checkpoints.checkpoint import Checkpoint
 from screener.checkpoints.provenance import is_published_base
 from screener.checkpoints.tensor import Tensor
 from screener.checkpoints.vocabulary import Role, Vocabulary
+from screener.core.text import name_some, printable
 from screener.measure.embeddings.sampling import RowSample, read_rows
 from screener.measure.faults.counts import record_names
-from screener.measure.geometry.rows import Rows
+from screener.measure.geometry.rows import Rows, row_norms
 from screener.measure.readings import Readings
 
 _WITHOUT_ROWS = ("tokens_without_rows", "used_tokens_without_rows")
@@ -22,6 +24,8 @@ _UNTRAINED = ("untrained_used_tokens", "untrained_added_tokens", "idle_chat_temp
 _ANNEXES = (".additional_embedding.weight", ".new_embedding")
 _MAX_READ = 128
 _ORDINARY_ROWS = 256
+_SHORT_WORD = re.compile(r"[Ġ▁ ]?[a-z]{2,6}")
+_NEXT_TO_ZERO = 1e-6
 
 # A token that is merely rare keeps the noise it was drawn with: in tiny runs, one that never
 # occurred stayed 0.08 spacings or more from its nearest neighbour, and 0.7 from the mean.
@@ -52,8 +56,12 @@ def check_tokens(
 ) -> None:
     vocabulary, embeddings = checkpoint.vocabulary, checkpoint.embeddings
     if vocabulary is None or embeddings.input is None:
-        readings.skip(_WITHOUT_ROWS + _UNTRAINED, checkpoint.no_vocabulary or embeddings.no_input)
+        reason = checkpoint.no_vocabulary or embeddings.no_input
+        readings.skip([*_WITHOUT_ROWS, *_UNTRAINED, "faint_input_share"], reason)
         return
+    if input_sample:
+        _check_common_words(vocabulary, input_sample, readings)
+    readings.skip(["faint_input_share"], "no short English word is among the sampled rows")
     _check_overflow(vocabulary, embeddings.input.shape[0] + _annexed_rows(checkpoint), readings)
     if not (embeddings.output and input_sample and output_sample):
         readings.skip(_UNTRAINED, embeddings.no_output)
@@ -120,6 +128,17 @@ def _check_overflow(vocabulary: Vocabulary, rows: int, readings: Readings) -> No
     past.sort(key=lambda token: (token not in vocabulary.in_use, token))
     for metric, tokens in zip(_WITHOUT_ROWS, (past, sorted(used)), strict=True):
         record_names(readings, metric, _spell(vocabulary, tokens))
+
+
+def _check_common_words(vocabulary: Vocabulary, sample: RowSample, readings: Readings) -> None:
+    """Weight decay empties the rows of tokens that never occur, but short words all do."""
+    norms = dict(zip(sample.ids.tolist(), row_norms(sample.rows).tolist(), strict=True))
+    words = [token for token in norms if _SHORT_WORD.fullmatch(vocabulary.tokens.get(token, ""))]
+    if words := [token for token in words if token not in vocabulary.added]:
+        bar = _NEXT_TO_ZERO * np.quantile(np.nan_to_num([*norms.values()]), 0.9)
+        faint = [token for token in words if norms[token] < bar]
+        evidence = printable(name_some(_spell(vocabulary, faint)))
+        readings.record("faint_input_share", len(faint) / len(words), evidence=evidence)
 
 
 def _is_untrained(rows: TokenRows, role: str | None, is_padding: bool) -> bool:

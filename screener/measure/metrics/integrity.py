@@ -24,10 +24,24 @@ _FAULTS = {
     "untrained_used_tokens": "end and chat-template tokens whose rows never trained",
     "idle_chat_template": "1 if only the template uses those, in a model published as a base",
     "untrained_added_tokens": "added tokens, of up to 128 read, whose rows never trained",
+    "faint_input_share": "share of common words whose input row is next to zero",
+    "tokenizer_damaged": "1 if the tokenizer's files cannot be read",
+    "tokenizer_truncation": "the length at which tokenizer.json cuts every text, or 0",
+    "end_token_ignored": "1 if generation does not stop at the token that ends a turn",
+    "undeclared_quantization": "quantized tensors, where the config declares none",
+}
+_ODDITIES = {
+    "dead_tensors": "block matrices and norms that are zero, wholly or in long stretches",
+    "fresh_tensors": "block matrices that are still as drawn, in a trained model",
+    "wild_tensors": "tensors whose values are out of all proportion",
+    "copied_tensors": "block matrices or experts that are exact copies of others",
+    "negative_norm_share": "share of norm weights that are negative",
 }
 
 METRICS = (
     *(Metric(name, Depth.SAMPLE, meaning, "lower") for name, meaning in _FAULTS.items()),
+    *(Metric(name, Depth.WEIGHTS, meaning, "lower") for name, meaning in _ODDITIES.items()),
+    Metric("declares_float16", Depth.SAMPLE, "1 if the config's dtype is float16"),
     Metric(
         "output_residual_share",
         Depth.SAMPLE,

@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 import transformers
+from tokenizers import Tokenizer
 from transformers import (
     AutoConfig,
     AutoTokenizer,
@@ -18,9 +19,10 @@ from transformers import (
 )
 
 from screener.checkpoints.checkpoint import Checkpoint
-from screener.core.errors import ProbeFailedError, UnsupportedError
+from screener.core.errors import ScreenerError, UnloadableError, UnsupportedError
 from screener.core.resources import Resources
 from screener.core.text import name_some
+from screener.measure.probe.batches import out_of_memory
 from screener.measure.probe.contents import Contents, Fetch, Weight, contents_of
 from screener.measure.probe.conversion import convert
 from screener.measure.probe.devices import choose_device, room
@@ -56,7 +58,8 @@ def load(
             (folder / file).write_bytes(content)
         if contents.gguf:
             (folder / _GGUF).symlink_to(contents.gguf)
-        config = _load_config(contents, folder)
+        with _blaming(contents, "config.json"):
+            config = _load_config(contents, folder)
         architecture = _architecture(config)
         if (own := contents.own_class) and own.casefold() != architecture.__name__.casefold():
             raise UnsupportedError(f"{own} needs the repository's code, which is never run")
@@ -75,9 +78,11 @@ def load(
     )
     # A dry run comes first, because transformers would fill all that is missing, in memory.
     blanks = {weight.name: _blank(weight) for weight in contents.weights}
-    if problem := _load_problem(*build(state_dict=dict(blanks), device_map="meta")):
+    with _blaming(contents, "a model with this config.json"):
+        rehearsed = build(state_dict=dict(blanks), device_map="meta")
+    if problem := _load_problem(*rehearsed):
         # A folder saved for transformers that transformers cannot load is at fault itself.
-        raise (ProbeFailedError if contents.loads_by_name else UnsupportedError)(problem)
+        raise (UnloadableError if contents.loads_by_name else UnsupportedError)(problem)
     device = choose_device(resources.device)
     with closing(Stream(fetch, device, exact=exact)) as stream:
         lazy = {w.name: Lazy(blanks[w.name], w, stream) for w in contents.weights}
@@ -86,6 +91,19 @@ def load(
         fits = keep and 4 * network.num_parameters() < room(device, resources) / 2
         _place(network, device, keep=fits)
         yield LanguageModel(network, tokenizer, stream, room(device, resources))
+
+
+@contextmanager
+def _blaming(contents: Contents, what: str) -> Iterator[None]:
+    """Puts an error down to the checkpoint, unless this machine or absent code may be at fault."""
+    try:
+        yield
+    except Exception as error:
+        ours = isinstance(error, ScreenerError | ImportError | OSError) or out_of_memory(error)
+        if ours or contents.own_class or not contents.loads_by_name:
+            raise
+        words = " ".join(f"{type(error).__name__}: {error}".split())
+        raise UnloadableError(f"transformers cannot load {what} ({words:.300}).") from error
 
 
 def _blank(weight: Weight) -> torch.Tensor:
@@ -158,6 +176,9 @@ def _load_tokenizer(
             folder, **source, **_INERT
         )
     except Exception as error:  # The tokenizers library raises bare Exceptions.
+        if whole := contents.files.get("tokenizer.json"):
+            with _blaming(contents, "tokenizer.json"):
+                Tokenizer.from_buffer(whole)
         raise UnsupportedError(_BAD_TOKENIZER) from error
     # Given files that its class does not read, transformers makes an empty tokenizer.
     if len(tokenizer) < contents.tokens / 2:

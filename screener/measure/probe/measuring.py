@@ -12,6 +12,7 @@ from screener.measure.probe.batches import LOSS, Outcome, forward
 from screener.measure.probe.model import LanguageModel
 from screener.measure.probe.passages import Passage, default_budget, within_budget
 from screener.measure.probe.reference import ReferenceText
+from screener.measure.probe.soundness import Calibration, record_round_trip, watching_activations
 from screener.measure.readings import Readings
 
 _STATES_DOMAIN = "prose"
@@ -46,7 +47,11 @@ def measure(
             )
     chosen = within_budget(encoded, budget or default_budget(model.network.num_parameters()))
     windows = [w for passages in chosen.values() for p in passages for w in p.windows]
-    outcomes, nonfinite = iter(run(model, windows, LOSS)), {}
+    calibration, nonfinite = Calibration(chosen), {}
+    with watching_activations(model.body, readings):
+        outcomes = iter(run(model, windows, {**LOSS, "entropy": calibration}))
+    calibration.record(readings)
+    record_round_trip(model.tokenizer, {d: reference[d].passages for d in chosen}, readings)
 
     for domain, passages in chosen.items():
         scored = {p: list(islice(outcomes, len(p.windows))) for p in passages if p.windows}

@@ -4,7 +4,6 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -17,7 +16,10 @@ from screener.measure.geometry.rows import row_norms
 from screener.measure.measurement import Signature
 from screener.measure.readings import Readings
 from screener.measure.tensors import sketches
+from screener.measure.tensors.names import plain_name, pooled_name
 from screener.measure.tensors.nonfinite import record_nonfinite
+from screener.measure.tensors.oddities import Scanned, record_oddities
+from screener.measure.tensors.profiles import profile
 
 # A chunk stays in the CPU's cache through its four steps. A request fetches many at once.
 _CHUNK = sketches.LENGTH * 1024
@@ -25,28 +27,25 @@ _CHUNKS_PER_REQUEST = 32
 _MAX_THREADS = 8
 # Each holds 4 kB until it is taken, and a large mixture of experts has over 100,000 tensors.
 _MAX_PENDING = 4096
+_MAX_EXPERTS, _SLAB_VALUES = 1024, 1024
 # Older checkpoints store attention masks, in which −inf is the intended value.
 _MASK_SUFFIXES = ("masked_bias", "mask")
 
 _Sketch = NDArray[np.float64]
 
 
-@dataclass(frozen=True)
-class _Scanned:
-    tensor: Tensor
-    digest: int
-    nonfinite: int
-    squared_norm: float
-
-
 def scan_weights(checkpoint: Checkpoint, readings: Readings, threads: int) -> Signature:
     tensors = {tensor.name: tensor for tensor in checkpoint.weights.tensors.values()}
     scanned, body, body_sketch = {}, [], np.zeros(sketches.LENGTH)
+    short: dict[str, _Sketch] = {}
     for scan, sketch in _scan_each(list(tensors.values()), threads):
         scanned[scan.tensor.name] = scan
-        if _is_body(scan.tensor, checkpoint):
-            body.append(scan)
-            with np.errstate(invalid="ignore"):
+        with np.errstate(invalid="ignore"):
+            if scan.tensor.is_float:
+                label = pooled_name(scan.tensor.name)
+                short[label] = short.get(label, 0) + sketches.SHORTEN @ sketch
+            if _is_body(scan.tensor, checkpoint):
+                body.append(scan)
                 body_sketch += sketch
     if not scanned:
         readings.skip(["nonfinite_tensors", "body_norm"], "there are no tensors")
@@ -56,13 +55,15 @@ def scan_weights(checkpoint: Checkpoint, readings: Readings, threads: int) -> Si
     record_nonfinite(readings, nonfinite)
     readings.record("nonfinite_tensors", sum(map(bool, nonfinite.values())))
 
-    norms = {name: math.sqrt(s.squared_norm) for name, s in scanned.items() if s.tensor.is_float}
+    norms = {name: s.profile.norm for name, s in scanned.items() if s.tensor.is_float}
     readings.record_vector("tensor_norm", norms)
+    sketches.record_short(short, readings)
+    record_oddities(scanned, checkpoint.config, readings)
 
     digests: dict[str, dict[str, int]] = defaultdict(dict)
     for name, scan in scanned.items():
         digests[scan.tensor.file][name] = scan.digest
-    everything = sorted((sketches.plain_name(name), scan.digest) for name, scan in scanned.items())
+    everything = sorted((plain_name(name), scan.digest) for name, scan in scanned.items())
     return Signature(
         tensors_digest=xxhash.xxh3_128_hexdigest(repr(everything).encode()),
         tensor_digests=dict(digests),
@@ -70,20 +71,20 @@ def scan_weights(checkpoint: Checkpoint, readings: Readings, threads: int) -> Si
     )
 
 
-def _scan_each(tensors: list[Tensor], threads: int) -> Iterator[tuple[_Scanned, _Sketch]]:
+def _scan_each(tensors: list[Tensor], threads: int) -> Iterator[tuple[Scanned, _Sketch]]:
     with ThreadPoolExecutor(min(threads, _MAX_THREADS), thread_name_prefix="scan") as pool:
         for start in range(0, len(tensors), _MAX_PENDING):
             yield from pool.map(_scan, tensors[start : start + _MAX_PENDING])
 
 
 def _record_body(
-    body: list[_Scanned], sketch: _Sketch, readings: Readings
+    body: list[Scanned], sketch: _Sketch, readings: Readings
 ) -> dict[str, tuple[float, ...]]:
     if not body or not all(scan.tensor.is_float for scan in body):
         readings.skip(["body_norm"], "the other matrices are absent or quantized")
         return {}
-    readings.record("body_norm", math.sqrt(sum(scan.squared_norm for scan in body)))
-    layout = sorted((sketches.plain_name(scan.tensor.name), scan.tensor.shape) for scan in body)
+    readings.record("body_norm", math.sqrt(sum(scan.profile.norm**2 for scan in body)))
+    layout = sorted((plain_name(scan.tensor.name), scan.tensor.shape) for scan in body)
     return sketches.entry("body", layout, sketch)
 
 
@@ -101,23 +102,35 @@ def _is_copy(tensor: Tensor, embedding: Tensor) -> bool:
     return tensor.shape == embedding.shape and not in_a_layer
 
 
-def _scan(tensor: Tensor) -> tuple[_Scanned, _Sketch]:
+def _scan(tensor: Tensor) -> tuple[Scanned, _Sketch]:
     digest = xxhash.xxh3_64()
-    sketch = sketches.Sketch(sketches.plain_name(tensor.name))
-    nonfinite, squared_norm = 0, 0.0
+    sketch = sketches.Sketch(plain_name(tensor.name))
+    nonfinite, negatives = 0, 0
+    folds: list[NDArray[Any]] = [np.empty(0)]
     for stored in _chunks(tensor):
         digest.update(np.ascontiguousarray(stored).view(np.uint8).data)
         if tensor.is_float:
             with np.errstate(over="ignore", invalid="ignore"):
                 values = stored.astype(np.float32, copy=False)
-                sketch.add(values)
-            norm = float(row_norms(values[None, :])[0])
-            squared_norm += norm**2
-            if not math.isfinite(norm):
+                folds.append(row_norms(sketch.add(values)))
+            if len(tensor.shape) == 1:
+                negatives += int(np.count_nonzero(values < 0))
+            if not np.isfinite(folds[-1]).all():
                 nonfinite += int(np.count_nonzero(~np.isfinite(values)))
         elif tensor.dtype.startswith("float8"):  # Codes, but a NaN stays one under any scale.
             nonfinite += int(np.count_nonzero(~np.isfinite(stored)))
-    return _Scanned(tensor, digest.intdigest(), nonfinite, squared_norm), sketch.values
+    found = profile(np.concatenate(folds), tensor.size)
+    scan = Scanned(tensor, digest.intdigest(), nonfinite, found, negatives, _slabs(tensor))
+    return scan, sketch.values
+
+
+def _slabs(tensor: Tensor) -> tuple[int, ...]:
+    if not (len(tensor.shape) == 3 and "exp" in tensor.name and tensor.is_float and tensor.size):
+        return ()
+    step = tensor.size // tensor.shape[0]
+    starts = range(0, tensor.size, step)[:_MAX_EXPERTS]
+    parts = tensor.read_spans([(start, start + min(step, _SLAB_VALUES)) for start in starts])
+    return tuple(xxhash.xxh3_64_intdigest(part.tobytes()) for part in parts)
 
 
 def _chunks(tensor: Tensor) -> Iterator[NDArray[Any]]:

@@ -1,7 +1,6 @@
 """Short linear projections of weights, whose distances estimate the weights' own."""
 
-import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 
 import numpy as np
 import xxhash
@@ -9,9 +8,15 @@ from numpy.typing import NDArray
 
 from screener.checkpoints.checkpoint import Checkpoint
 from screener.measure.embeddings.sampling import read_rows, spread_blocks
+from screener.measure.readings import Readings
 
 LENGTH = 251
 """Gives distances within about 5%. A prime, so that folds never line up with a matrix's rows."""
+
+SHORT_VECTORS = tuple(f"tensor_sketch_{place}" for place in range(8))
+"""Each tensor's own sketch, a number in each. They give its distances within about 25%."""
+SHORTEN = (np.random.default_rng(0).random((len(SHORT_VECTORS), LENGTH)) < 0.5) * 2.0 - 1
+SHORTEN /= len(SHORT_VECTORS) ** 0.5
 
 _MAX_ADDED_ROWS = 1024
 
@@ -23,19 +28,19 @@ class Sketch:
         self.values = np.zeros(LENGTH)
         self._signs = np.random.default_rng(xxhash.xxh3_64_intdigest(name.encode()))
 
-    def add(self, values: NDArray[np.float32]) -> None:
-        """Every part but the last must hold a multiple of LENGTH values."""
+    def add(self, values: NDArray[np.float32]) -> NDArray[np.float32]:
+        """Returns the folds. Every part but the last must hold a multiple of LENGTH values."""
         if remainder := -len(values) % LENGTH:
             values = np.pad(values, (0, remainder))
         folds = values.reshape(-1, LENGTH)
         signs = np.where(self._signs.random(len(folds)) < 0.5, np.float32(-1), np.float32(1))
         self.values += signs @ folds
+        return folds
 
 
-def plain_name(name: str) -> str:
-    """A tensor's name without the prefixes that differ between a base and its fine-tune."""
-    from_layer = re.search(r"\b\d+\..*", name)
-    return from_layer[0] if from_layer else ".".join(name.split(".")[-2:])
+def record_short(sketches: Mapping[str, NDArray[np.float64]], readings: Readings) -> None:
+    for place, vector in enumerate(SHORT_VECTORS):
+        readings.record_vector(vector, {name: each[place] for name, each in sketches.items()})
 
 
 def entry(

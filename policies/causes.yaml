@@ -1,0 +1,247 @@
+# Models that load, and are wrong all the same. Each rule names a cause, so they come first, and
+# silence the rules of `default` that would blame training. docs/validation.md has their record.
+
+extends: [integrity]
+
+params:
+  # Public models have under 1% of negative norm weights.
+  max_negative_norm_share: 0.1
+  max_faint_share: 0.01
+  # In nats. Public models gain 2 or more, and models that have learnt nothing yet about 0.
+  min_context_gain: -0.2
+  # In nats. Public models stay under 0.4, and a healthy full fine-tune reached 1.6.
+  max_overconfidence: 3.0
+  # A small model that never met English looks just like a broken one, at 4 nats. So a model is
+  # judged only if it expects the text's tokens, is too large to have missed them, or is far off.
+  worldly_parameters: 30000000
+  absurd_overconfidence: 10
+  # A loss this far above its best is put down to a drastic change, where one is found.
+  blame_ratio: 1.10
+  # Any other change takes the blame only from here, where `degraded` would fire anyway.
+  ruin_ratio: 1.25
+  # A tensor drawn afresh lies 1 or more from where it was, and a tuned one under 0.1.
+  drastic_change: 0.6
+  # A run that goes on never comes this much nearer to its base.
+  restart_ratio: 0.75
+
+rules:
+  - name: tokenizer_replaced
+    severity: critical
+    when: >-
+      now.changed_tokenizer > 0
+      AND coalesce(now.bits_per_byte_prose > params.blame_ratio * best.bits_per_byte_prose, false)
+      OR now.changed_token_ids > 0 AND now.input_rows_turned_from_base < 0.5
+    message: "The tokenizer does not fit the weights: {evidence.changed_tokenizer}."
+    causes: The tokenizer is another model's, or was rebuilt or converted with other ids or merges.
+    advice: Copy the tokenizer's files from the model that these weights were trained from.
+
+  - name: settings_broke_model
+    severity: critical
+    when: >-
+      now.changed_arithmetic > 0
+        AND now.bits_per_byte_prose > params.ruin_ratio * best.bits_per_byte_prose
+      OR now.changed_settings > 0 AND coalesce(now.body_moved_from_base < 0.005, false)
+        AND now.outlying_change = 0
+        AND now.bits_per_byte_prose > params.blame_ratio * best.bits_per_byte_prose
+    unless: [tokenizer_replaced]
+    message: >-
+      A setting has changed: {evidence.changed_settings}. Prose loss is
+      {now.bits_per_byte_prose:.3f} bits per byte, from {best.bits_per_byte_prose:.3f}.
+    causes: The config was edited, or written by a converter or a library that dropped a key.
+    advice: Put the setting back.
+
+  - name: dead_tensors
+    severity: critical
+    when: now.dead_tensors > 0 AND coalesce(now.step, 2) > 1
+    message: "Weights are zero, wholly or in long stretches: {evidence.dead_tensors}."
+    causes: They were saved from offloaded or uninitialised memory, or a rank's slice was lost.
+    advice: Gather the whole model before saving, or convert it again.
+
+  - name: wild_values
+    severity: critical
+    when: now.wild_tensors > 0 AND NOT coalesce(now.body_moved > 0.3 AND now.outlying_change = 0, false)
+    message: "Weights are out of all proportion: {evidence.wild_tensors}."
+    causes: A flipped bit, bytes read as another type, a lost scale, or a diverged layer.
+    advice: Copy or convert the checkpoint again. If the source has it too, go back a step.
+
+  - name: norms_shifted
+    severity: critical
+    when: >-
+      now.negative_norm_share > params.max_negative_norm_share
+      AND NOT coalesce(coalesce(now.body_moved, now.body_moved_from_base) > 0.3, false)
+    message: >-
+      {now.negative_norm_share:.0%} of the norm weights are negative, in a model whose norms
+      start at 1.
+    causes: A converter took 1 off each, as is right only for Gemma; or training diverged.
+    advice: Compare the norms with the source's.
+
+  - name: weights_rearranged
+    severity: critical
+    # Neurons may be permuted, or the whole model rotated, with no effect on what it computes.
+    when: >-
+      now.rearranged_tensors > 0
+      AND NOT coalesce(now.bits_per_byte_prose / best.bits_per_byte_prose BETWEEN 0.9998 AND 1.0002, false)
+    message: "Values have changed places, for {evidence.rearranged_tensors}."
+    causes: >-
+      A converter permuted, transposed or misnamed them. For Q and K, it is the other rotary order.
+    advice: Convert the checkpoint again, and check how these tensors are mapped.
+
+  - name: weights_replaced
+    severity: critical
+    # A collapse in mid-run, or a gain on some domain, points to training instead.
+    when: >-
+      now.outlying_change > 0 AND now.layout <> 'peft'
+      AND now.bits_per_byte_prose > best.bits_per_byte_prose * CASE
+        WHEN now.outlying_change > params.drastic_change THEN params.blame_ratio
+        ELSE params.ruin_ratio END
+      AND NOT coalesce(now.step > 0 AND now.hidden_dispersion < 0.5 * peak.hidden_dispersion, false)
+      AND NOT coalesce(now.domain_loss < base.domain_loss, false)
+      AND NOT coalesce(now.bits_per_byte_math < base.bits_per_byte_math, false)
+      AND NOT coalesce(now.bits_per_byte_code < base.bits_per_byte_code, false)
+    unless: [dead_tensors, wild_values, weights_rearranged, head_zeroed, head_reinitialised,
+             head_collapsed, input_zeroed]
+    message: >-
+      Prose loss is {now.bits_per_byte_prose:.3f} bits per byte, from
+      {best.bits_per_byte_prose:.3f}, and {evidence.outlying_change}.
+    causes: A conversion or a merge got these tensors wrong, unless they alone were trained.
+    advice: Check how they were mapped and scaled, or restore them.
+
+  - name: not_a_language_model
+    severity: critical
+    when: >-
+      now.context_gain + 2 * coalesce(now.context_gain_stderr, 0) < params.min_context_gain
+      AND now.overconfidence > 1
+      AND (now.prior_gain > 0 OR now.parameters > params.worldly_parameters
+        OR now.overconfidence > params.absurd_overconfidence)
+      AND NOT coalesce(now.bits_per_byte_prose > params.ruin_ratio * best.bits_per_byte_prose, false)
+    unless: [untrained, tokenizer_replaced, settings_broke_model,
+             weights_rearranged, weights_replaced, dead_tensors, wild_values, norms_shifted]
+    message: >-
+      The model does not work: it predicts text worse than it would with no context at all, by
+      {now.context_gain:+.2f} nats a token on {evidence.context_gain}, its best domain.
+    causes: Scrambled weights, the wrong tokenizer or config, or training that diverged.
+    advice: >-
+      Pass --base to find what changed. If it was made for text unlike English, maths and code,
+      pass some with --reference-text.
+
+  - name: overconfident
+    severity: warning
+    when: >-
+      now.overconfidence - 2 * coalesce(now.overconfidence_stderr, 0) > params.max_overconfidence
+      AND (now.prior_gain > 0 OR now.parameters > params.worldly_parameters
+        OR now.overconfidence > params.absurd_overconfidence)
+    unless: [not_a_language_model, untrained, tokenizer_replaced,
+             settings_broke_model, weights_rearranged, weights_replaced, dead_tensors, wild_values,
+             norms_shifted]
+    message: >-
+      The model is sure of itself and wrong: its loss is {now.overconfidence:.1f} nats a token above
+      its own entropy on {evidence.overconfidence}, its best domain.
+    causes: Too high a learning rate, heavy overfitting, or weights damaged in conversion.
+    advice: >-
+      Pass --base to find what changed. If it was made for text unlike English, maths and code,
+      pass some with --reference-text.
+
+  - name: tokenizer_garbles
+    severity: critical
+    when: now.garbled_share > 0.5
+    message: "The tokenizer does not give back the text that it read: {evidence.garbled_share}."
+    causes: Its vocabulary, normalizer or decoder was edited, or converted wrong.
+    advice: Copy the tokenizer's files from the model that these weights were trained from.
+
+  - name: copied_tensors
+    severity: warning
+    when: now.copied_tensors > 0
+    message: "Weights that should differ are exact copies: {evidence.copied_tensors}."
+    causes: One rank's experts or layers were saved in another's place, or layers were stacked.
+    advice: Gather the whole model before saving. A stacked model needs training before use.
+
+  - name: fresh_tensors
+    severity: warning
+    when: now.fresh_tensors > 0
+    message: "Weights are still random, in a model that is otherwise trained: {evidence.fresh_tensors}."
+    causes: They were missing or misnamed when the model was loaded, and so were drawn afresh.
+    advice: Look in the loading log for weights that were newly initialised.
+
+  - name: weights_outlying
+    severity: warning
+    when: >-
+      now.outlying_change > params.drastic_change AND now.layout <> 'peft'
+      AND coalesce(now.bits_per_byte_prose > best.bits_per_byte_prose, now.step IS NULL)
+    unless: [weights_replaced, dead_tensors, wild_values, weights_rearranged, fresh_tensors,
+             head_zeroed, head_reinitialised, head_collapsed, input_zeroed]
+    message: "Some weights have changed beyond recognition: {evidence.outlying_change}."
+    causes: A conversion or a merge got these tensors wrong, unless they alone were trained.
+    advice: Check how they were mapped and scaled, or restore them.
+
+  - name: config_drift
+    severity: warning
+    when: now.changed_arithmetic > 0
+    unless: [settings_broke_model]
+    message: "The model computes differently: {evidence.changed_arithmetic}."
+    causes: The config was edited, or written by a converter or a library that dropped a key.
+    advice: Put the setting back. If it is meant, set the param accept_step to where it began.
+
+  - name: tokenizer_drift
+    severity: warning
+    when: now.changed_tokenizer > 0 AND NOT coalesce(now.input_rows_turned_from_base >= 0.5, false)
+    unless: [tokenizer_replaced]
+    message: "The tokenizer splits text differently: {evidence.changed_tokenizer}."
+    causes: It was rebuilt or converted, or is another model's.
+    advice: Copy the tokenizer's files from the model that these weights were trained from.
+
+  - name: ending_changed
+    severity: warning
+    when: now.changed_ending > 0
+    message: "The model may no longer end its turn: {evidence.changed_ending}."
+    causes: The tokenizer or the generation config was saved from another model, or left behind.
+    advice: Restore chat_template.jinja, tokenizer_config.json and generation_config.json.
+
+  - name: rows_lost
+    severity: warning
+    when: now.lost_rows > 0 AND NOT coalesce(now.scored_rows > base.scored_rows, false)
+    message: "The embeddings have fewer rows than they had: {evidence.lost_rows}."
+    causes: A resize to len(tokenizer) cut off the padding rows, or the vocabulary was trimmed.
+    advice: Resize only to add tokens. Adapters and draft models for the base will no longer fit.
+
+  - name: rows_faint
+    severity: warning
+    when: >-
+      now.faint_input_share > params.max_faint_share + coalesce(base.faint_input_share, 0)
+      OR coalesce(now.faint_input_share > 0 AND base.faint_input_share = 0, false)
+    unless: [input_zeroed, head_zeroed]
+    message: "Common words have next to no input row: {evidence.faint_input_share}."
+    causes: The rows were left uninitialised by a resize or a merge, or decayed unused.
+    advice: Restore the input matrix.
+
+  - name: equals_base
+    severity: warning
+    when: >-
+      now.equals_base > 0 AND coalesce(now.step > 1,
+        now.saved_again = 0 OR now.domain IS NOT NULL OR regexp_matches(now.checkpoint, '(?i)merged'))
+    unless: [adapter_inert, config_drift, settings_broke_model, tokenizer_replaced, tokenizer_drift,
+             ending_changed, nonfinite_weights, adapter_beside_weights]
+    message: The weights are equal to those of its base, {evidence.equals_base}, so any tune is lost.
+    causes: The adapter was not loaded before the merge, or the base was saved in the tune's place.
+    advice: Merge or save again, and look in the log for keys that went unused.
+
+  - name: restarted_from_base
+    severity: warning
+    when: >-
+      now.body_moved_from_base < params.restart_ratio * previous.body_moved_from_base
+      AND now.step > previous.step AND now.stage = previous.stage
+      AND coalesce(now.duplicate, 0) + coalesce(now.mixed_tensors, 0) = 0
+    unless: [equals_base]
+    message: >-
+      The weights have gone back towards the base: they lie {now.body_moved_from_base:.2%} from it,
+      after {previous.body_moved_from_base:.2%}.
+    causes: A resume restored the step and the optimizer, but not the weights.
+    advice: Resume again from the last good checkpoint, and check that its weights load.
+
+  - name: float16_overflow
+    severity: warning
+    when: now.declares_float16 > 0 AND now.largest_activation > 65504
+    message: >-
+      Activations reach {now.largest_activation:.3g}, past the 65,504 of the float16 that the
+      config asks for.
+    causes: The model was trained in bfloat16 or float32, and cast.
+    advice: Save and serve it in bfloat16.

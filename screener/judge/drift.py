@@ -1,0 +1,104 @@
+"""Which settings differ from those of the base or of the step before, and how much that matters."""
+
+import json
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from screener.checkpoints.behaviour import Behaviour, differences
+from screener.core.text import name_some, printable
+from screener.measure.measurement import Measurement
+from screener.measure.readings import Reading
+
+# Sizes that the tensors bear out, or that a tune changes for good reasons.
+_SHAPE = re.compile(
+    r".*_size|num_hidden_layers|max_.*|n_(ctx|inner)|.*layer_types|tie_word_embeddings"
+)
+# The keys that are known to enter the arithmetic. Any other draws only a notice.
+_ARITHMETIC = re.compile(
+    r"rope_.*|partial_rotary_factor|.*_eps(ilon)?|hidden_act(ivation)?|activation_function"
+    r"|num_(attention|key_value)_heads|head_dim|sliding_window|.*softcapping|.*_multiplier"
+    r"|use_parallel_residual|num_experts_per_tok|norm_topk_prob|scale_.*|.*_scal(e|ar|ing_factor)"
+    r"|clip_qkv|alibi|do_layer_norm_before"
+)
+_SPLITTING = re.compile(r"tokenizer\.(vocabulary|merges|normalizer|pre_tokenizer|dropout|id of .*)")
+_IDLE = re.compile(r"generation\.(?!eos).*|tokenizer\.(pad_token|truncation)")
+
+_Difference = tuple[str, Any, Any]
+
+
+def drift(now: Measurement, sources: Sequence[Measurement]) -> dict[str, Reading]:
+    """Each count is against the first source that gives any."""
+    found: dict[str, Reading] = {}
+    ours = now.description.settings
+    for source in sources:
+        theirs = source.description.settings
+        if ours and theirs and ours.get("model_type") == theirs.get("model_type"):
+            for metric, changed in _sort(theirs, ours).items():
+                if metric not in found or not found[metric].value:
+                    found[metric] = _reading(changed, source)
+    return found
+
+
+def _sort(theirs: Behaviour, ours: Behaviour) -> dict[str, list[_Difference]]:
+    changed = [each for each in differences(theirs, ours) if not _IDLE.fullmatch(each[0])]
+    keys = {key for key, _, _ in changed}
+    stretched = "max_position_embeddings" in keys or (
+        ours.get("rope_scaling") and not theirs.get("rope_scaling")
+    )
+    resized = "vocab_size" in keys
+    arithmetic = [
+        each
+        for each in changed
+        if _ARITHMETIC.fullmatch(each[0])
+        and not (stretched and each[0].startswith(("rope_", "sliding_window")))
+    ]
+    # A vocabulary that was extended or replaced on purpose comes with another number of rows.
+    splitting = [] if resized else [each for each in changed if _SPLITTING.fullmatch(each[0])]
+    return {
+        "changed_settings": [each for each in changed if not _SHAPE.fullmatch(each[0])],
+        "changed_arithmetic": arithmetic,
+        "changed_tokenizer": splitting,
+        "changed_token_ids": [each for each in splitting if each[0] == "tokenizer.vocabulary"],
+        "changed_ending": [each for each in changed if _spoils_ending(each, theirs, keys)],
+        "lost_rows": [c for c in changed if c[0] == "vocab_size" and _shrank(*c[1:])],
+    }
+
+
+def _spoils_ending(change: _Difference, theirs: Behaviour, keys: set[str]) -> bool:
+    """A chat tune rightly brings a new template, or ends on a token that the old one used."""
+    key, old, new = change
+    if key == "chat_template":
+        return new is None
+    if keys & {"chat_template", "vocab_size"}:
+        return False
+    if key == "tokenizer.eos_token":
+        return f"tokenizer.id of {new}" not in theirs
+    if key == "generation.eos_token_id" and isinstance(old, list) and isinstance(new, list):
+        known = {token for name, token in theirs.items() if name.startswith("tokenizer.id of ")}
+        return bool(set(old) - set(new)) and not (new and known.issuperset(new))
+    return False
+
+
+def _shrank(old: object, new: object) -> bool:
+    return isinstance(old, int) and isinstance(new, int) and new < old
+
+
+def _reading(changed: Sequence[_Difference], source: Measurement) -> Reading:
+    evidence = f"{name_some(map(_spell_change, changed), 4)}, against {source.location.name}"
+    return Reading(float(len(changed)), evidence=printable(evidence) if changed else "")
+
+
+def _spell_change(change: _Difference) -> str:
+    key, old, new = change
+    if key == "chat_template":
+        return f"the chat template {'is gone' if new is None else 'differs'}"
+    if key in ("tokenizer.vocabulary", "tokenizer.merges"):
+        return "tokens have other ids" if key.endswith("vocabulary") else "the merges differ"
+    return f"{key} went from {_spell(old)} to {_spell(new)}"
+
+
+def _spell(value: object) -> str:
+    if type(value) is int:
+        return f"{value:,}"
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)

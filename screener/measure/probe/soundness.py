@@ -1,0 +1,131 @@
+"""What the pass shows of a model alone, with no base and no earlier step to compare with."""
+
+import unicodedata
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from transformers import PreTrainedTokenizerBase
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from screener.measure.probe.batches import Predictions
+from screener.measure.probe.passages import Passage
+from screener.measure.readings import Readings
+
+_TOKENS = 256  # Of each domain. The bars are wide, and each token costs a row of exponentials.
+_FEWEST_TOKENS = 16
+# A tokenizer that needs more tokens was made for other text, and so perhaps was its model.
+_FAMILIAR_BYTES_PER_TOKEN = 1.8
+_CALIBRATION = {"context_gain": max, "overconfidence": min, "prior_gain": max}
+_ROUND_TRIPS = 8
+
+
+class Calibration:
+    """A statistic of the pass. It compares the loss with two things that the model says itself."""
+
+    def __init__(self, domains: Mapping[str, Sequence[Passage]]) -> None:
+        self._domain_of: dict[int, str] = {}
+        for domain, passages in domains.items():
+            room = _TOKENS if _is_familiar(passages) else 0
+            for window in (window for passage in passages for window in passage.windows):
+                if room > 0:
+                    self._domain_of[id(window)], room = domain, room - len(window.ids)
+        self._totals: dict[str, torch.Tensor] = {}
+        self._seen: dict[str, list[torch.Tensor]] = {}
+
+    def __call__(self, predictions: Predictions) -> torch.Tensor:
+        """The entropy of the tokens that it follows, and 0 for the rest."""
+        domains = [self._domain_of.get(id(window)) for window in predictions.windows]
+        entropy = predictions.log_probabilities.new_zeros(len(domains))
+        for domain in filter(None, set(domains)):
+            rows = [row for row, each in enumerate(domains) if each == domain]
+            logs, targets = predictions.log_probabilities[rows], predictions.targets[rows]
+            probabilities, loss = logs.exp(), -logs.gather(1, targets[:, None])[:, 0]
+            entropy[rows] = -(probabilities * logs).nansum(dim=1)
+            self._totals[domain] = self._totals.get(domain, 0) + probabilities.sum(dim=0)
+            self._seen.setdefault(domain, []).extend(torch.stack([targets, loss, entropy[rows]], 1))
+        return entropy
+
+    def record(self, readings: Readings) -> None:
+        """Each on the domain that suits the model best, since it may know only one."""
+        gains, excesses, priors = {}, {}, {}
+        for domain, rows in self._seen.items():
+            targets, loss, entropy = torch.stack(rows).cpu().double().numpy().T
+            mean = self._totals[domain].cpu().double().numpy() / len(rows)
+            if len(rows) >= _FEWEST_TOKENS and np.isfinite(loss).all():
+                blind = -np.log(mean[targets.astype(int)].clip(min=1e-45))
+                gains[domain], excesses[domain] = blind - loss, loss - entropy
+                priors[domain] = np.log(len(mean)) - blind
+        for (metric, best), found in zip(
+            _CALIBRATION.items(), (gains, excesses, priors), strict=True
+        ):
+            if found:
+                _, domain = best((each.mean(), domain) for domain, each in found.items())
+                stderr = found[domain].std(ddof=1) / len(found[domain]) ** 0.5
+                readings.record(metric, found[domain].mean(), stderr=stderr, evidence=domain)
+        readings.skip(
+            _CALIBRATION,
+            "too little of the reference text suits the tokenizer; pass --reference-text",
+        )
+
+
+def record_round_trip(
+    tokenizer: PreTrainedTokenizerBase, domains: Mapping[str, Sequence[str]], readings: Readings
+) -> None:
+    """The share of passages that decode to other text, in the domain that fares best."""
+    shares = []
+    for texts in domains.values():
+        some = list(texts[:_ROUND_TRIPS])
+        ids = tokenizer(some, add_special_tokens=False, split_special_tokens=True, verbose=False)
+        pairs = [
+            (text, str(tokenizer.decode(each, clean_up_tokenization_spaces=False)))
+            for text, each in zip(some, ids["input_ids"], strict=True)
+            if tokenizer.unk_token_id not in each
+        ]
+        changed = [pair for pair in pairs if _letters(pair[0]) != _letters(pair[1])]
+        if changed and not _has_capitals(tokenizer):
+            changed = [(a, b) for a, b in changed if _letters(a.lower()) != _letters(b)]
+        if pairs:
+            example = "{!r:.40} came back as {!r:.40}".format(*changed[0]) if changed else ""
+            shares.append((len(changed) / len(pairs), example))
+    if shares:
+        readings.record("garbled_share", min(shares)[0], evidence=min(shares)[1])
+
+
+@contextmanager
+def watching_activations(body: torch.nn.Module, readings: Readings) -> Iterator[None]:
+    """Where they are largest: between the blocks, and before a projection narrows them."""
+    peaks: list[torch.Tensor] = []
+
+    def note(values: Any) -> None:
+        values = values[0] if isinstance(values, tuple) and values else values
+        if isinstance(values, torch.Tensor) and values.numel():
+            peaks.extend(each.float().abs() for each in values.aminmax())
+
+    with ExitStack() as hooks:
+        for module in body.modules():
+            if isinstance(module, GradientCheckpointingLayer):
+                hooks.enter_context(module.register_forward_hook(lambda _, __, out: note(out)))
+            elif isinstance(module, torch.nn.Linear) and module.in_features > module.out_features:
+                hooks.enter_context(module.register_forward_pre_hook(lambda _, given: note(given)))
+        yield
+    if peaks:
+        readings.record("largest_activation", torch.stack(peaks).max().item())
+
+
+def _is_familiar(passages: Sequence[Passage]) -> bool:
+    tokens = sum(len(w.ids) - w.scored_from for passage in passages for w in passage.windows)
+    return sum(passage.scored_bytes for passage in passages) >= _FAMILIAR_BYTES_PER_TOKEN * tokens
+
+
+def _has_capitals(tokenizer: PreTrainedTokenizerBase) -> bool:
+    return any(
+        len(p) > 1 and p.isascii() and p.isalpha() and p.istitle() for p in tokenizer.get_vocab()
+    )
+
+
+def _letters(text: str) -> str:
+    """Many tokenizers rightly lose spacing, accents and other forms of a character."""
+    return "".join(c for c in unicodedata.normalize("NFKD", text) if c.isascii() and c.isalnum())

@@ -1,0 +1,143 @@
+"""Tensors that no working model has: dead, copied, never trained or wild."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from statistics import median
+from typing import TypeVar
+
+from screener.checkpoints import config as configs
+from screener.checkpoints.config import Config
+from screener.checkpoints.tensor import Tensor
+from screener.core.text import name_some, printable
+from screener.measure.readings import Readings
+from screener.measure.tensors import names
+from screener.measure.tensors.profiles import Profile
+
+K = TypeVar("K")
+V = TypeVar("V")
+
+# A lost tensor-parallel slice blanks an eighth or more. Sparse pruning leaves no long run of zeros.
+_BLANK_SHARE = 0.1
+# A fold against its tensor's usual one, and a matrix against the usual one of its kind.
+_WILD_FOLD, _WILD_MATRIX, _WILD_VECTOR = 1000, 30, 1e6
+# In standard errors. Smaller tensors would look freshly drawn by chance.
+_AS_DRAWN, _CLEARLY_TRAINED, _FEWEST_VALUES = 3.5, 8, 4096
+_MOSTLY, _IN_BETWEEN = 0.7, 0.05
+# Families whose norms multiply by their weight. Gemma's, and some others', add 1 to it first.
+_PLAIN_NORMS = frozenset({
+    "bloom", "falcon", "gpt2", "gpt_neo", "gpt_neox", "gptj", "granite", "llama", "mistral",
+    "mixtral", "opt", "phi", "phi3", "qwen2", "qwen2_moe", "qwen3", "qwen3_moe", "smollm3",
+})  # fmt: skip
+
+
+@dataclass(frozen=True)
+class Scanned:
+    tensor: Tensor
+    digest: int
+    nonfinite: int
+    profile: Profile
+    negatives: int = 0
+    """Counted in vectors only."""
+    slabs: tuple[int, ...] = ()
+    """For a stack of experts, a hash of the start of each."""
+
+    @property
+    def rms(self) -> float:
+        return self.profile.norm / math.sqrt(self.tensor.size)
+
+
+_Scans = Mapping[str, Scanned]
+
+
+def record_oddities(scanned: _Scans, config: Config, readings: Readings) -> None:
+    floats = {
+        name: scan
+        for name, scan in scanned.items()
+        if scan.tensor.is_float and scan.tensor.size > 1 and math.isfinite(scan.profile.norm)
+    }
+    blocks = {n: s for n, s in floats.items() if names.is_projection(n) and len(s.tensor.shape) > 1}
+    added = _added_blocks(blocks)
+    blocks = {name: scan for name, scan in blocks.items() if names.layer_of(name) not in added}
+    plain = configs.model_type(configs.sections(config)[-1]) in _PLAIN_NORMS
+    norms = {name: scan for name, scan in floats.items() if plain and names.is_norm(name)}
+
+    dead = [name for name, s in (blocks | norms).items() if s.profile.blank_share > _BLANK_SHARE]
+    for metric, found in {"dead_tensors": dead, "fresh_tensors": _fresh(blocks, config)}.items():
+        readings.record(metric, len(found), evidence=names.spell_kinds(found, floats))
+    spelled = {"wild_tensors": _wild(floats, blocks), "copied_tensors": _copied(floats, blocks)}
+    for metric, lines in spelled.items():
+        listed = list(lines)
+        readings.record(metric, len(listed), evidence=printable(name_some(listed, 3)))
+    if norms:
+        negatives = sum(scan.negatives for scan in norms.values())
+        readings.record(
+            "negative_norm_share", negatives / sum(s.tensor.size for s in norms.values())
+        )
+
+
+def _added_blocks(blocks: _Scans) -> set[int | None]:
+    """Layers that write nothing, and are otherwise whole: so a new block starts out."""
+    layers = _grouped((names.layer_of(name), name) for name in blocks)
+    return {
+        layer
+        for layer, members in layers.items()
+        if all(names.writes_residual(n) == (blocks[n].profile.norm == 0) for n in members)
+    }
+
+
+def _fresh(blocks: _Scans, config: Config) -> list[str]:
+    """Noise of just the width that the config draws, in a model that is otherwise trained."""
+    width = configs.sections(config)[-1].get("initializer_range")
+    if not isinstance(width, float) or not width > 0:
+        return []
+    widths = (width, width / math.sqrt(2 * (configs.size(config, "num_hidden_layers") or 1)))
+    signs = {
+        name: max(
+            scan.profile.structure,
+            min(abs(scan.rms / each - 1) for each in widths) * math.sqrt(2 * scan.tensor.size),
+        )
+        for name, scan in blocks.items()
+        if scan.tensor.size >= _FEWEST_VALUES
+    }
+    trained = sum(sign > _CLEARLY_TRAINED for sign in signs.values())
+    fresh = [name for name, sign in signs.items() if sign < _AS_DRAWN]
+    # In early training the matrices leave their start one by one, and many are in between.
+    settled = len(signs) - trained - len(fresh) <= _IN_BETWEEN * len(signs)
+    return fresh if settled and trained >= _MOSTLY * len(signs) else []
+
+
+def _wild(floats: _Scans, blocks: _Scans) -> Iterator[str]:
+    kinds = _grouped((names.kind_of(name), scan.rms) for name, scan in blocks.items() if scan.rms)
+    usual = {kind: median(sizes) for kind, sizes in kinds.items() if len(sizes) > 2}
+    for name, scan in floats.items():
+        found, ratio = scan.profile, scan.rms / usual.get(names.kind_of(name), math.inf)
+        learnt = name.endswith("weight") or (name.endswith(".bias") and len(scan.tensor.shape) == 1)
+        stands_out = name in blocks and found.peak > _WILD_FOLD * found.usual > 0
+        if learnt and (stands_out or found.peak > _WILD_VECTOR):
+            yield f"{name} holds values near {found.peak:.2g}"
+        elif name in blocks and ratio > _WILD_MATRIX:
+            yield f"{name} is {ratio:,.0f} times the size of its kind"
+
+
+def _copied(floats: _Scans, blocks: _Scans) -> Iterator[str]:
+    """Quiet where all of a kind are one, as in a fresh upcycle or with shared layers."""
+    alive = [name for name, scan in blocks.items() if scan.profile.norm]
+    experts = _grouped((names.pooled_name(name), name) for name in alive)
+    kinds = _grouped((names.kind_of(name), name) for name in alive)
+    for first, *rest in _grouped((blocks[name].digest, name) for name in alive).values():
+        count, peers = len(rest) + 1, len(experts[names.pooled_name(first)])
+        upcycled = count == peers > 1 and len(set(map(names.pooled_name, (first, *rest)))) == 1
+        if not (upcycled or count == len(kinds[names.kind_of(first)]) > 2):
+            yield from (f"{name} equals {first}" for name in rest)
+    for name, scan in floats.items():
+        if 1 < (distinct := len(set(scan.slabs))) < len(scan.slabs):
+            yield f"{name} holds {distinct} distinct experts of {len(scan.slabs)}"
+
+
+def _grouped(pairs: Iterable[tuple[K, V]]) -> dict[K, list[V]]:
+    groups = defaultdict(list)
+    for key, value in pairs:
+        groups[key].append(value)
+    return groups
