@@ -120,7 +120,9 @@ def _best(tensors: Mapping[str, Tensor], endings: tuple[str, ...], rows: int | N
         fits = len(tensor.shape) == 2 and (rows is None or _near(tensor.shape[0], rows))
         if fits or ending not in _VAGUE:
             # The decoder's input matrix is the one that pairs with the head.
-            rank = (not fits, "encoder" in name, endings.index(ending), name.count("."))
+            # An average that is kept beside the weights is not the model being trained.
+            aside = "encoder" in name or bool(re.search(r"(^|[._])ema([._]|$)", name))
+            rank = (not fits, aside, endings.index(ending), name.count("."))
             ranked.append((rank, name))
     return min(ranked)[1] if ranked else None
 

@@ -160,9 +160,11 @@ class JobRunner:
     ) -> BaseRef:
         found, base = screener.base_of(measurement, wait=False)
         if base.location and not (base.result or base.error):
-            if earlier is None or earlier.measurement.version != measurement.version:
-                # A base may take long to fetch, and a broken checkpoint's alert needs none.
-                self._store(job, watch, _Outcome(measurement, found), release=False)
+            is_new = earlier is None or earlier.measurement.version != measurement.version
+            if is_new and found.id is None:
+                # A new base may take long to fetch, and a broken checkpoint's alert needs none.
+                closer = screener.look_closer(measurement, found, later=True)
+                self._store(job, watch, _Outcome(measurement, found, closer), release=False)
             found, base = screener.base_of(measurement)
         # Checkpoints often name a path on the machine that trained them, which never appears.
         if base.error and (watch.plan.base or isinstance(base.error, TransientError)):

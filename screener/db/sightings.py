@@ -16,7 +16,7 @@ class Seen:
     """Of the row of whoever saw it last."""
     run_key: str
     stages: list[rows.Row]
-    """The id, recipe and lender of each stage that is stored for its content, the deepest last."""
+    """The id, recipe, lender and depth of each stage of its content, the deepest last."""
     own: rows.Row | None
     """The asking owner's row for it, if it has one."""
 
@@ -42,9 +42,9 @@ def other_saves(connection: Connection, owner: str, asked: Collection[int]) -> l
     for stage in rows.select(
         connection,
         f"""
-        SELECT id, fingerprint, recipe, borrowed FROM stages
+        SELECT id, fingerprint, recipe, borrowed, depth FROM stages
         WHERE reusable AND fingerprint IN {of_saves}
-        ORDER BY list_position(['sample', 'embeddings', 'weights', 'probe'], depth)
+        ORDER BY list_position(['sample', 'embeddings', 'weights', 'probe'], depth), id
         """,
     ):
         stages[stage["fingerprint"]].append(stage)

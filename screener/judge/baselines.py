@@ -119,9 +119,8 @@ class Baselines:
         return Baseline(Reading(middle, nearest.reading.basis), span, nearest.measurement)
 
     def levels(self, series: _Series) -> list[float]:
-        """The window's values, oldest first, with those that drew no more than a warning."""
-        found = (p.trusted.get(series) or p.flagged.get(series) for p in self._window if p.sound)
-        return [baseline.reading.value for baseline in found if baseline]
+        """The window's trusted values, oldest first. Trouble must not raise its own bar."""
+        return [p.trusted[series].reading.value for p in self._window if series in p.trusted]
 
     @property
     def empty(self) -> bool:

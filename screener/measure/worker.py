@@ -86,13 +86,23 @@ class Worker:
 
     def ask(self, request: object, watch: Callable[[], None] | None = None) -> Any:
         """Raises WorkerDiedError, whose message completes "The process ..."."""
+        # Sent aside, since a worker that is stuck takes no more than fits the socket.
+        threading.Thread(target=self._send, args=[request], daemon=True).start()
         try:
-            self._channel.send(request)
             return self._channel.receive(watch)
         except (EOFError, OSError) as error:
             code = self.process.wait()
             fate = f"was ended by signal {-code}" if code < 0 else f"exited with code {code}"
             raise WorkerDiedError(fate) from error
+
+    def _send(self, request: object) -> None:
+        try:
+            self._channel.send(request)
+        except OSError:
+            pass  # It has died, which its missing answer will show.
+        except BaseException:
+            self.stop()
+            raise
 
     def stop(self) -> None:
         """At once, and from any thread."""

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import replace
 from itertools import takewhile
 
+from screener.core.depth import Depth
 from screener.db import facts, judgements
 from screener.db.database import Connection, Database
 from screener.db.reading import read
@@ -40,13 +41,17 @@ def adopt_history(
 def _usable(seen: Seen, plan: Plan, like: Measurement) -> list[int]:
     """As many of the recipe's stages as there are, or else what an earlier release measured.
 
-    Another base's tokenizer will do, since readings say which they had. Its weights will not.
+    A probe of other text or another budget will do, and another base's tokenizer, since readings
+    say how they were taken. Another base's weights will not.
     """
     lenders = [None, like.borrowed]
     if like.description.layout != "peft":
         lenders += [stage["borrowed"] for stage in seen.stages]
     for lender in lenders:
         stored = {s["recipe"]: s["id"] for s in seen.stages if s["borrowed"] == lender}
+        probes = (s["id"] for s in seen.stages if (s["borrowed"], s["depth"]) == (lender, "probe"))
+        if (wanted := plan.recipe.stages.get(Depth.PROBE)) and (first := next(probes, None)):
+            stored.setdefault(wanted, first)
         if digests := list(takewhile(stored.__contains__, plan.recipe.stages.values())):
             return [stored[digest] for digest in digests]
     return [stage["id"] for stage in seen.stages if not stage["recipe"]][-1:]

@@ -52,6 +52,7 @@ class ScreenerCallback(TrainerCallback):
         self._outcomes: deque[Future[Result | None]] = deque()
         self._awaiting = False
         """Whether any verdict is still to come. Every rank holds the same answer."""
+        self._stopping = False
         self._last_wait_ends: float | None = None
 
     def on_train_begin(
@@ -76,16 +77,15 @@ class ScreenerCallback(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         # The next save may rotate away the last good one, so it waits a little for the verdict.
-        may_wait = self._stop_on_critical and control.should_save
+        may_wait = self._stop_on_critical and control.should_save and not self._stopping
         seconds = min(_LONGEST_PAUSE, args.ddp_timeout * _SHARE_OF_TIMEOUT) if may_wait else 0
         critical = self._collect(control, time.monotonic() + seconds)
-        if not (self._stop_on_critical and self._awaiting):
-            return
-        news = [critical, bool(self._outcomes)]
-        if _is_distributed():  # Every rank must stop at one step, or the others wait for ever.
-            torch.distributed.broadcast_object_list(news, src=0)
-        critical, self._awaiting = news
-        if critical:
+        if self._stop_on_critical and self._awaiting and not self._stopping:
+            news = [critical, bool(self._outcomes)]
+            if _is_distributed():  # Every rank must stop at one step, or the others wait for ever.
+                torch.distributed.broadcast_object_list(news, src=0)
+            self._stopping, self._awaiting = news
+        if self._stopping:  # Again at the epoch's end, which asks for a save of its own.
             control.should_training_stop, control.should_save = True, False
 
     def on_epoch_end(
@@ -136,7 +136,10 @@ class ScreenerCallback(TrainerCallback):
         metrics |= {"verdict": _VERDICT_LEVELS[result.verdict], "step": result.step or 0}
         should_log = control.should_log  # Logging clears it, which would drop the trainer's own.
         try:
-            self._trainer.log({f"screener/{name}": value for name, value in metrics.items()})
+            # Not a subclass's own, which may wait for every rank to call it.
+            Trainer.log(
+                self._trainer, {f"screener/{name}": value for name, value in metrics.items()}
+            )
         except Exception:
             log.warning("The metrics of %s were not logged.", result.checkpoint, exc_info=True)
         control.should_log = should_log
@@ -144,7 +147,8 @@ class ScreenerCallback(TrainerCallback):
     def _finish(self) -> None:
         if self._background:
             self._background.finish()
-        self._background, self._last_wait_ends, self._awaiting = None, None, False
+        self._background = self._last_wait_ends = None
+        self._awaiting = self._stopping = False
         self._outcomes.clear()
 
 

@@ -155,3 +155,20 @@ ARGUMENTS = {"training_args.bin": ""}
 def test_progress(tmp_path, name, files, expected):
     write(tmp_path / name, files)
     assert read_progress(local_folder(tmp_path / name)) == expected
+
+
+def test_an_average_kept_beside_the_weights_is_not_taken_for_the_model(tmp_path):
+    import torch
+
+    from tests.support.models import tiny_llama
+
+    state = tiny_llama().state_dict()
+    both = {f"{owner}.{name}": t.clone() for owner in ("ema", "model") for name, t in state.items()}
+    torch.save({"state_dict": both}, tmp_path / "last.ckpt")
+
+    found = open_checkpoint(local_folder(tmp_path), "last.ckpt").embeddings
+
+    assert (found.input.name, found.output.name) == (
+        "model.model.embed_tokens.weight",
+        "model.lm_head.weight",
+    )

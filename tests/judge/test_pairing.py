@@ -86,6 +86,7 @@ def test_a_rise_within_its_paired_error_is_quiet(default):
         ([1.0, 1.03, 0.99, 1.04, 1.0, 1.03], 1.2, ["regressed"]),
         ([1.0] * 6, 1.08, ["regressed"]),
         ([1.0, 1.0, 1.2, 1.0, 1.0, 1.0], 1.08, ["regressed"]),
+        ([1.0, 1.0, 1.14, 1.0, 1.14, 1.0], 1.14, ["regressed"]),
         ([1.5, 1.3, 1.2, 1.1, 1.05, 1.0], 1.12, ["regressed"]),
     ],
 )

@@ -107,3 +107,10 @@ def test_the_daemon_looks_closer_before_it_judges(cli, probes, verdicts, monkeyp
     cli(*watch)
     assert probes == [None, None, CLOSER, CLOSER]
     assert cli("history", "run", "--format", "json").json[-1]["verdict"] == verdicts[1]
+
+
+def test_earlier_steps_that_were_probed_under_another_budget_are_still_baselines(cli, probes):
+    Path("any.yaml").write_text(POLICY.format(LOSS, 1))
+    check(cli, target="run/checkpoint-100")
+    result = check(cli, "--probe-tokens", 2000, target="run/checkpoint-200", policy="any.yaml")
+    assert (result["verdict"], probes) == ("warning", [None, 2000])

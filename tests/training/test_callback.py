@@ -1,4 +1,5 @@
 import threading
+from concurrent.futures import wait
 from pathlib import Path
 
 import peft
@@ -10,6 +11,7 @@ from transformers import (
     TrainerCallback,
     TrainingArguments,
 )
+from transformers.trainer_utils import SaveStrategy
 
 from screener import ScreenerError
 from screener.screening.one_off import OneOff
@@ -62,6 +64,26 @@ def test_each_save_is_logged_and_a_collapse_stops_the_run():
     last = callback.results[-1]
     assert "collapsed" in [finding.rule for finding in last.findings]
     assert (last.base, last.last_good) == ("base", "run/checkpoint-2")
+
+
+def test_a_stop_in_mid_epoch_saves_nothing_over_the_last_good_one():
+    class Ruin(TrainerCallback):
+        def on_step_end(self, args, state, control, model, **_):
+            if state.global_step == 16:
+                model.get_input_embeddings().weight.data[-1] = float("nan")
+            if state.global_step == 17:
+                wait(callback._outcomes)
+
+    trainer = trainer_with(Ruin())
+    trainer.args.max_steps, trainer.args.save_total_limit = 32, 2
+    trainer.args.save_strategy = SaveStrategy.EPOCH
+    callback = ScreenerCallback(trainer, stop_on_critical=True, depth="weights", base=False)
+    trainer.add_callback(callback)
+
+    trainer.train()
+
+    assert trainer.state.global_step == 17
+    assert {path.name for path in Path("run").glob("check*")} == {"checkpoint-8", "checkpoint-16"}
 
 
 def test_training_goes_on_meanwhile_and_keeps_its_own_log(monkeypatch):

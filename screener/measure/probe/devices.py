@@ -20,6 +20,8 @@ def choose_device(name: str) -> torch.device:
         return torch.device("mps")
     if name == "mps":
         raise UsageError("This machine's torch has no mps device. Use --device auto or cpu.")
+    if name == "auto" and torch.cuda.is_initialized():  # Our own context has made it look busy.
+        return torch.device("cuda", torch.cuda.current_device())
     uuid = idle_gpu() if name == "auto" else None
     if name in ("auto", "cpu") and uuid is None:
         return torch.device("cpu")
