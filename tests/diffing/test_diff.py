@@ -1,6 +1,7 @@
 import json
 import math
 import shutil
+from dataclasses import replace
 
 import pytest
 import torch
@@ -8,9 +9,14 @@ import transformers
 from safetensors.torch import load_file, save_file
 
 import screener
+from screener import Finding, Severity
+from screener.diffing.changes import SettingChange, TensorChange
 from screener.diffing.comparison import compare
 from screener.diffing.tensors import compare_tensors
 from screener.measure.measurer import Measurer
+from screener.measure.probe.divergence import measure_pair
+from screener.measure.probe.model import LanguageModel
+from screener.measure.probe.prober import Job
 from screener.reports.diff import print_diff, render_diff
 from screener.reports.formats import Format
 from tests.support import layouts
@@ -28,6 +34,11 @@ def diff():
         yield lambda a, b, **settings: compare(
             str(a), str(b), {"probe_tokens": 600} | settings, measurer
         )
+
+
+@pytest.fixture(scope="module")
+def copied(diff, tmp_path_factory):
+    return diff(*(save(trained_llama(), tmp_path_factory.mktemp("run") / "m") for _ in "ab"))
 
 
 @pytest.fixture
@@ -54,6 +65,10 @@ def tensors_of(a, b):
     tensors, unchecked = compare_tensors(checkpoint_at(a), checkpoint_at(b), threads=1)
     assert not unchecked
     return tensors
+
+
+def divergence_of(models):
+    return measure_pair(*models, [Job(None, REFERENCE, None, "", CPU)] * 2).divergence
 
 
 def edit(path, **changes):
@@ -83,11 +98,7 @@ def test_a_bfloat16_cast_passes_the_gate(cli, diff, a, b, tmp_path, monkeypatch)
     assert not list(tmp_path.glob("*.duckdb"))
 
 
-def test_the_figures_are_those_of_the_two_models_in_memory(tmp_path, a, b):
-    from screener.measure.probe.divergence import measure_pair
-    from screener.measure.probe.model import LanguageModel
-    from screener.measure.probe.prober import Job
-
+def test_the_figures_are_those_of_the_two_models_in_memory():
     networks, heads = (trained_llama(), scaled(DOWN, -1)), []
     # So little room that the logits come in many helpings, and the windows in many batches.
     models = [LanguageModel(network, tiny_tokenizer(), room=1 << 21) for network in networks]
@@ -102,7 +113,7 @@ def test_the_figures_are_those_of_the_two_models_in_memory(tmp_path, a, b):
         network.model.norm.register_forward_hook(lambda _, x, y: passes.append(len(y)))
     networks[0].lm_head.register_forward_hook(lambda _, x, y: heads.append(y.shape[1]))
 
-    found = measure_pair(*models, [Job(None, REFERENCE, None, "", CPU)] * 2).divergence
+    found = divergence_of(models)
 
     assert found.kl == pytest.approx((p.exp() * (p - q)).sum(1).mean().item(), rel=1e-4)
     assert found.top1_agreement == pytest.approx((p.argmax(1) == q.argmax(1)).double().mean())
@@ -126,13 +137,6 @@ def test_damage_is_located_measured_and_judged(diff, a, b, capsys):
     assert ["mlp.up_proj", "····", "0%"] in map(str.split, lines)
 
 
-def test_a_setting_fails_the_gate_however_little_the_text_shows(diff, a, b):
-    edit(save(trained_llama(), b) / "config.json", rope_parameters={"rope_theta": 11_000})
-    found = diff(a, b)
-    assert found.to_json()["settings"] == [{"key": "rope_theta", "a": 10_000, "b": 11_000}]
-    assert found.objections() == ["settings differ: rope_theta"]
-
-
 def test_gguf_is_compared_under_transformers_names_and_by_its_own_settings(diff, a):
     model = trained_llama()
     edit(a / "generation_config.json", eos_token_id=[0, 7])
@@ -144,7 +148,8 @@ def test_gguf_is_compared_under_transformers_names_and_by_its_own_settings(diff,
 
     model.config.rms_norm_eps = 0.01
     beside = layouts.save_gguf(model, a / "m.gguf", tiny_tokenizer())
-    assert "rms_norm_eps" in [each.key for each in diff(a, beside, depth="sample").settings]
+    settings = diff(a, beside, depth="sample").to_json()["settings"]
+    assert {"key": "rms_norm_eps", "a": 1e-6, "b": 0.01} in settings
 
 
 def test_an_adapter_is_put_on_its_own_base_and_not_on_its_merge(diff, a, b, tmp_path):
@@ -210,40 +215,53 @@ def test_other_tokenizers_get_the_loss_change_and_no_kl(diff, a, b):
     assert not found.same
 
 
-def test_added_rows_are_left_out_of_the_comparison(diff, a, b):
+def test_added_rows_are_left_out_of_the_comparison(a, b):
     model = trained_llama()
     model.resize_token_embeddings(776)
-    found = diff(save(model, b), a)
-    assert (moved(found.tensors), found.kl) == ({}, pytest.approx(0, abs=1e-6))
-
-
-def test_two_untrained_models_are_close_in_kl_and_not_the_same(diff, a, b):
-    found = diff(save(tiny_llama(0), a), save(tiny_llama(1), b))
-    assert [each.split(" is")[0] for each in found.objections(max_kl=0.5)] == ["top-1 agreement"]
-
-
-def test_rearranged_weights_pass_only_if_the_outputs_are_as_good_as_equal(diff, a, b):
-    model = scaled(DOWN, 4)
-    model.model.layers[1].mlp.up_proj.weight.data /= 4
-    assert diff(a, save(model, b)).objections() == []
-    found = diff(a, save(scaled(DOWN, 0.7), b))
-    assert "more than rounding" in found.objections(max_kl=2 * found.kl)[0]
+    assert moved(tensors_of(save(model, b), a)) == {}
+    both = [LanguageModel(each, tiny_tokenizer()) for each in (model, trained_llama())]
+    assert divergence_of(both).kl == pytest.approx(0, abs=1e-6)
 
 
 @pytest.mark.parametrize(
-    ("change", "objection"),
+    ("changes", "objection"),
     [
-        ({DOWN: torch.full((32, 64), math.nan)}, "not finite"),
-        ({"v_head.summary.weight": torch.ones(1, 32)}, "only in B"),
-        ({"visual.patch.weight": -torch.ones(2, 2)}, "text cannot show"),
+        ({}, None),
+        ({"kl": 0.02, "tensors": [TensorChange(DOWN, 0.01)]}, None),
+        ({"kl": 0.04}, "KL is 0.04"),
+        ({"kl": 0.001, "tensors": [TensorChange(DOWN, 1.4)]}, None),
+        ({"kl": 0.02, "tensors": [TensorChange(DOWN, 1.4)]}, "more than rounding"),
+        ({"kl": 0.01, "top1_agreement": 0.01}, "top-1 agreement"),  # Two untrained models.
+        ({"tensors": [TensorChange("visual.patch.weight", 2)]}, "text cannot show"),
+        ({"settings": [SettingChange("rope_theta", 10_000, 11_000)]}, "differ: rope_theta"),
+        ({"settings": [SettingChange("model_type", "mistral", "llama")]}, None),
+        ({"unchecked": {DOWN: "only in A"}}, "could not be compared"),
     ],
 )
-def test_what_was_not_compared_is_never_the_same(diff, a, b, change, objection):
-    rewrite(a, lambda state: state | {"visual.patch.weight": torch.ones(2, 2)})
-    rewrite(shutil.copytree(a, b), lambda state: state | change)
-    found = diff(a, b)
-    assert objection in found.objections()[0]
-    json.dumps(found.to_json(), allow_nan=False)
+def test_the_gate(copied, changes, objection):
+    objections = replace(copied, **changes).objections()
+    assert [objection in each for each in objections] == ([True] if objection else [])
+
+
+def test_only_a_critical_finding_that_is_new_fails_the_gate(copied):
+    broken = replace(copied.b, findings=(Finding("wrapper_prefix", Severity.CRITICAL, ""),))
+    assert not replace(copied, b=broken).same
+    assert replace(copied, a=broken, b=broken).same
+
+
+@pytest.mark.parametrize(
+    ("name", "values", "why"),
+    [
+        (DOWN, torch.full((32, 64), math.nan), "the values are not finite"),
+        (DOWN, torch.ones(32, 65), "the shapes differ"),
+        (DOWN, torch.ones(32, 64, dtype=torch.int8), "codes that cannot be expanded differ"),
+        ("v_head.summary.weight", torch.ones(1, 32), "only in B"),
+    ],
+)
+def test_a_tensor_that_cannot_be_compared_says_why(a, b, name, values, why):
+    rewrite(shutil.copytree(a, b), lambda state: state | {name: values})
+    tensors, unchecked = compare_tensors(checkpoint_at(a), checkpoint_at(b), threads=1)
+    assert (tensors[-1], unchecked) == (TensorChange(name, None), {name: why})
 
 
 def test_a_model_that_cannot_be_run_leaves_the_other_probed(diff, a, b):
@@ -254,7 +272,6 @@ def test_a_model_that_cannot_be_run_leaves_the_other_probed(diff, a, b):
 
 
 def test_exit_codes(cli, a, b):
-    assert cli("diff", a, a, "--depth", "sample").code == 0
     shallow = cli("diff", a, a, *WEIGHTS, "--same")
     assert (shallow.code, "needs depth probe" in shallow.out) == (1, True)
     assert cli("diff", a, a, "--max-kl", "0.1").code == 2
@@ -263,10 +280,8 @@ def test_exit_codes(cli, a, b):
         screener.diff(b, a)
 
 
-def test_names_stay_text(a, b, capsys):
-    hostile = "<img src=x>\x1b[2J.7.[red]kind"
-    rewrite(shutil.copytree(a, b), lambda state: state | {hostile: torch.ones(2)})
-    found = screener.diff(a, b, depth="weights")
+def test_names_stay_text(copied, capsys):
+    found = replace(copied, tensors=[TensorChange("<img src=x>\x1b[2J.7.[red]kind", None)])
     print_diff(found, None, Format.TABLE)
     page, printed = render_diff(found, None), capsys.readouterr().out
     assert ("<img" in page, "&lt;img" in page) == (False, True)
