@@ -219,7 +219,7 @@ rules:
       now.equals_base > 0 AND coalesce(now.step > 1,
         now.saved_again = 0 OR now.domain IS NOT NULL OR regexp_matches(now.checkpoint, '(?i)merged'))
     unless: [adapter_inert, config_drift, settings_broke_model, tokenizer_replaced, tokenizer_drift,
-             ending_changed, nonfinite_weights, adapter_beside_weights]
+             ending_changed, nonfinite_weights, adapter_beside_weights, config_mismatch]
     message: The weights are equal to those of its base, {evidence.equals_base}, so any tune is lost.
     causes: The adapter was not loaded before the merge, or the base was saved in the tune's place.
     advice: Merge or save again, and look in the log for keys that went unused.

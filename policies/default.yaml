@@ -156,6 +156,7 @@ rules:
     severity: critical
     when: now.body_norm > params.growth_ratio * coalesce(previous.body_norm, base.body_norm)
       AND NOT coalesce(now.bits_per_byte_prose < best.bits_per_byte_prose, false)
+    unless: [wild_values]
     message: The norm of the weights has jumped to {now.body_norm:.4g}.
     causes: Training diverged, from too high a learning rate or unclipped gradients.
     advice: Resume from the last good checkpoint at a lower learning rate.

@@ -112,7 +112,7 @@ def watching_activations(body: torch.nn.Module, readings: Readings) -> Iterator[
                 hooks.enter_context(module.register_forward_pre_hook(lambda _, given: note(given)))
         yield
     if peaks:
-        readings.record("largest_activation", torch.stack(peaks).max().item())
+        readings.record("largest_activation", torch.stack(peaks).nan_to_num().max().item())
 
 
 def _is_familiar(passages: Sequence[Passage]) -> bool:
