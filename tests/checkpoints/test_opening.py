@@ -158,9 +158,6 @@ def test_progress(tmp_path, name, files, expected):
 
 
 def test_an_average_kept_beside_the_weights_is_not_taken_for_the_model(tmp_path):
-    import torch
-
-    from tests.support.models import tiny_llama
 
     state = tiny_llama().state_dict()
     both = {f"{owner}.{name}": t.clone() for owner in ("ema", "model") for name, t in state.items()}
