@@ -143,7 +143,7 @@ def _inherit_what_was_told(incident: Incident, episode: Episode, known: list[Inc
 def _describe(
     connection: Connection, incident: Incident, episode: Episode, threshold: Severity
 ) -> None:
-    focus, recovery, first_bad = episode.focus, episode.recovery, episode.points[0]
+    focus, recovery, first_bad = episode.focus, episode.recovery, episode.first_bad
     extent = Extent(
         results=tuple(point.id for point in episode.points),
         rules=tuple(sorted(episode.rules)),

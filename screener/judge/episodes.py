@@ -82,6 +82,12 @@ class Episode:
         return worst([severity for point in self.points for severity in point.fired.values()])
 
     @property
+    def first_bad(self) -> Point:
+        """Where it first went wrong, if there is more to it than going unprobed."""
+        wrong = (p for p in self.points if broken_rules(p, Severity.WARNING) - {NOT_PROBED})
+        return next(wrong, self.points[0]) if NOT_PROBED in self.rules else self.points[0]
+
+    @property
     def focus(self) -> Point:
         """The checkpoint to describe: where the trouble first was as bad as it got."""
         start = max(
@@ -100,6 +106,12 @@ class Episode:
         )
 
 
+def _is_old_news(rules: set[str], episodes: Sequence[Episode]) -> bool:
+    """A run that is known to go unprobed must still be able to recover from other trouble."""
+    known = rules == {NOT_PROBED} and any(NOT_PROBED in episode.rules for episode in episodes)
+    return known and episodes[-1].rules != rules
+
+
 def find_episodes(points: Sequence[Point], threshold: Severity) -> list[Episode]:
     """In training order. Only the last can lack a recovery."""
     episodes: list[Episode] = []
@@ -107,7 +119,7 @@ def find_episodes(points: Sequence[Point], threshold: Severity) -> list[Episode]
     for point in points:
         current = episodes[-1] if episodes and episodes[-1].recovery is None else None
         rules = broken_rules(point, threshold)
-        if not rules:
+        if not rules or _is_old_news(rules, episodes):
             if current:
                 current.weigh(point)
             if episodes and episodes[-1].recovery:

@@ -29,9 +29,9 @@ def health_of(points: Sequence[Point]) -> Health:
     live = [p for p in points if not (p.superseded or p.abandoned_at or p.id in over)]
     latest = (live or points)[-1]
     if episodes and episodes[-1].recovery is None:
-        bad = episodes[-1].points
+        bad, first = episodes[-1].points, episodes[-1].first_bad
         verdict = max((point.verdict for point in bad), key=_MILDEST_FIRST.index)
-        return Health(latest, verdict, bad[0].location.label, bad[0].last_good, steady=False)
+        return Health(latest, verdict, first.location.label, first.last_good, steady=False)
     recent = points[-STEADY_CHECKPOINTS - 1 :]
     steady = all(point.verdict is Verdict.OK for point in recent)
     return Health(latest, Verdict.OK, None, latest.location.label, steady)
