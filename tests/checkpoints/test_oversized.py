@@ -11,6 +11,7 @@ import pytest
 from screener.checkpoints.formats import limits
 from screener.checkpoints.formats.shards import weight_map
 from screener.checkpoints.opening import open_checkpoint
+from screener.checkpoints.provenance import declared_base
 from screener.core.errors import CorruptError
 from screener.sources.local.disk import LocalFolder
 from tests.support.layouts import WRITTEN
@@ -87,7 +88,8 @@ def test_aliases_in_a_model_card_are_not_expanded(tmp_path, indent, base):
     levels = [f"a{n + 1}: &a{n + 1} {{<<: [{f'*a{n}, ' * 9}]}}" for n in range(10)]
     bomb = "".join(f"{indent}{line}\n" for line in ["a0: &a0 {x: 1}", *levels])
     card = f"---\nbase_model: {base or ''}\n{bomb}---\n"
-    assert opened(tmp_path, "README.md", card.encode()).declared_base == base
+    (tmp_path / "README.md").write_text(card)
+    assert declared_base(LocalFolder(tmp_path, "model")) == base
 
 
 def test_the_index_of_a_trillion_parameters_is_read(tmp_path):

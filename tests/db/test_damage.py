@@ -200,7 +200,8 @@ def test_a_torn_write_is_read_around_and_then_recovered_by_a_writer(database, ca
 def test_recovery_never_passes_a_flipped_bit(database, spoilt):
     offset = place_of_the_note(STORE)
     tear(database)
-    flip(*((STORE, offset) if spoilt == "value" else (Path(f"{STORE}.journal"), 200)))
+    # Not any byte of the journal: within a run of zeros, a flip can unpack to the same bytes.
+    flip(*((STORE, offset) if spoilt == "value" else (Path(f"{STORE}.journal"), -1)))
     before = contents()
     with pytest.raises(DamagedStoreError):
         write(database)
