@@ -7,10 +7,10 @@ from functools import cache
 
 from screener.core.depth import Depth
 from screener.core.errors import UsageError
-from screener.measure.metrics import forward, geometric, integrity
+from screener.measure.metrics import chat, forward, geometric, integrity
 from screener.measure.metrics.definition import Metric
 
-METRICS = (*geometric.METRICS, *forward.METRICS, *integrity.METRICS)
+METRICS = (*geometric.METRICS, *forward.METRICS, *integrity.METRICS, *chat.METRICS)
 GAP_DOMAINS = ("math", "code")
 TEXT_DOMAINS = ("prose", "math", "code")
 STDERR = "_stderr"
