@@ -9,6 +9,7 @@ from functools import cache, partial
 from typing import TYPE_CHECKING, Any, Self
 
 from screener.core.errors import SourceUnavailableError, UsageError
+from screener.core.extras import needs_extra
 from screener.core.location import Location
 from screener.core.resources import Resources
 from screener.measure.measurement import Measurement, Stage
@@ -87,12 +88,8 @@ class ClusterMeasurer:
         return measurement
 
     def _connected(self) -> "Client":
-        try:
+        with needs_extra("dask", "A scheduler"):
             from distributed import Client
-        except ImportError as error:
-            raise UsageError(
-                "A scheduler needs Dask. Run: pip install 'dask[distributed]'"
-            ) from error
         with self._lock:
             if self._closed:
                 raise self._unreachable()
