@@ -45,7 +45,7 @@ rules:
         AND now.bits_per_byte_prose > params.blame_ratio * best.bits_per_byte_prose
     unless: [tokenizer_replaced]
     message: >-
-      A setting has changed: {evidence.changed_settings}. Prose loss is
+      A changed setting has broken the model: {evidence.changed_settings}. Prose loss is
       {now.bits_per_byte_prose:.3f} bits per byte, from {best.bits_per_byte_prose:.3f}.
     causes: The config was edited, or written by a converter or a library that dropped a key.
     advice: Put the setting back.
@@ -70,8 +70,8 @@ rules:
       now.negative_norm_share > params.max_negative_norm_share
       AND NOT coalesce(coalesce(now.body_moved, now.body_moved_from_base) > 0.3, false)
     message: >-
-      {now.negative_norm_share:.0%} of the norm weights are negative, in a model whose norms
-      start at 1.
+      The normalisation layers are damaged: {now.negative_norm_share:.0%} of the norm weights are
+      negative, in a model whose norms start at 1.
     causes: A converter took 1 off each, as is right only for Gemma; or training diverged.
     advice: Compare the norms with the source's.
 
@@ -81,7 +81,7 @@ rules:
     when: >-
       now.rearranged_tensors > 0
       AND NOT coalesce(now.bits_per_byte_prose / best.bits_per_byte_prose BETWEEN 0.9998 AND 1.0002, false)
-    message: "Values have changed places, for {evidence.rearranged_tensors}."
+    message: "Weights are scrambled: values have changed places, for {evidence.rearranged_tensors}."
     causes: >-
       A converter permuted, transposed or misnamed them. For Q and K, it is the other rotary order.
     advice: Convert the checkpoint again, and check how these tensors are mapped.
@@ -101,8 +101,8 @@ rules:
     unless: [dead_tensors, wild_values, weights_rearranged, head_zeroed, head_reinitialised,
              head_collapsed, input_zeroed]
     message: >-
-      Prose loss is {now.bits_per_byte_prose:.3f} bits per byte, from
-      {best.bits_per_byte_prose:.3f}, and {evidence.outlying_change}.
+      Some weights were replaced, and the model is worse: prose loss is {now.bits_per_byte_prose:.3f}
+      bits per byte, from {best.bits_per_byte_prose:.3f}, and {evidence.outlying_change}.
     causes: A conversion or a merge got these tensors wrong, unless they alone were trained.
     advice: Check how they were mapped and scaled, or restore them.
 
@@ -220,7 +220,7 @@ rules:
         now.saved_again = 0 OR now.domain IS NOT NULL OR regexp_matches(now.checkpoint, '(?i)merged'))
     unless: [adapter_inert, config_drift, settings_broke_model, tokenizer_replaced, tokenizer_drift,
              ending_changed, nonfinite_weights, adapter_beside_weights, config_mismatch]
-    message: The weights are equal to those of its base, {evidence.equals_base}, so any tune is lost.
+    message: "Any tune is lost: the weights are equal to those of its base, {evidence.equals_base}."
     causes: The adapter was not loaded before the merge, or the base was saved in the tune's place.
     advice: Merge or save again, and look in the log for keys that went unused.
 
@@ -241,7 +241,7 @@ rules:
     severity: warning
     when: now.declares_float16 > 0 AND now.largest_activation > 65504
     message: >-
-      Activations reach {now.largest_activation:.3g}, past the 65,504 of the float16 that the
-      config asks for.
+      The model will overflow in float16, which its config asks for: activations reach
+      {now.largest_activation:.3g}, past 65,504.
     causes: The model was trained in bfloat16 or float32, and cast.
     advice: Save and serve it in bfloat16.

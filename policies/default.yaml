@@ -40,9 +40,9 @@ rules:
     unless: [tokenizer_replaced, settings_broke_model, weights_rearranged, weights_replaced,
              dead_tensors, wild_values, norms_shifted, tokenizer_garbles]
     message: >-
-      Representations have collapsed: hidden dispersion is {now.hidden_dispersion:.3g}, from a peak
-      of {peak.hidden_dispersion:.3g}, and prose loss is {now.bits_per_byte_prose:.3f} bits per
-      byte, from a best of {best.bits_per_byte_prose:.3f}.
+      The model has collapsed: it now represents different words almost alike. Hidden dispersion is
+      {now.hidden_dispersion:.3g}, from a peak of {peak.hidden_dispersion:.3g}, and prose loss is
+      {now.bits_per_byte_prose:.3f} bits per byte, from a best of {best.bits_per_byte_prose:.3f}.
     causes: The learning rate or weight decay is too high, or the labels or an extra loss are wrong.
     advice: Resume from the last good checkpoint at a lower learning rate, and inspect the batches.
 
@@ -53,8 +53,8 @@ rules:
              tokenizer_replaced, settings_broke_model, weights_rearranged, weights_replaced,
              dead_tensors, wild_values, norms_shifted, tokenizer_garbles]
     message: >-
-      Prose loss is {now.bits_per_byte_prose:.3f} bits per byte, far above its best of
-      {best.bits_per_byte_prose:.3f}.
+      The model has become much worse at ordinary text: prose loss is {now.bits_per_byte_prose:.3f}
+      bits per byte, from a best of {best.bits_per_byte_prose:.3f}.
     causes: A loss spike, corrupt or repeated data, or weights damaged in saving or conversion.
     advice: Resume from the last good checkpoint, and look at the training loss around this step.
 
@@ -69,12 +69,12 @@ rules:
              tokenizer_replaced, settings_broke_model, weights_rearranged, weights_replaced,
              dead_tensors, wild_values, norms_shifted, tokenizer_garbles]
     message: >-
-      Prose loss has risen to {now.bits_per_byte_prose:.3f} bits per byte, from a best of
-      {best.bits_per_byte_prose:.3f}.
+      The model has become worse at ordinary text: prose loss is {now.bits_per_byte_prose:.3f} bits
+      per byte, from a best of {best.bits_per_byte_prose:.3f}.
     causes: Overfitting, repeated data, too high a learning rate, or a change of data mix.
     advice: >-
-      Compare with the last good checkpoint. If the change is meant, set the param accept_step to
-      the step where it began.
+      Compare with the last good checkpoint. If the change is meant, accept its incident, or set the
+      param accept_step to the step where it began.
 
   - name: expected_forgetting
     severity: notice
@@ -120,8 +120,8 @@ rules:
     when: now.domain_loss / best.domain_loss > greatest(params.regression_ratio, 1 + noise.domain_loss)
     unless: [collapsed, degraded]
     message: >-
-      {now.domain} loss has risen to {now.domain_loss:.3f} bits per byte, from a best of
-      {best.domain_loss:.3f}.
+      The model has become worse at {now.domain}: its loss is {now.domain_loss:.3f} bits per byte,
+      from a best of {best.domain_loss:.3f}.
     causes: Overfitting, or training data unlike the reference text.
     advice: Keep the best checkpoint, and give held-out text of your own as the reference text.
 
@@ -130,8 +130,8 @@ rules:
     when: now.finished AND now.domain_loss > (1 - params.adaptation_target) * base.domain_loss
     unless: [collapsed, degraded, equals_base]
     message: >-
-      Under-adapted: {now.domain} loss ended at {now.domain_loss:.3f} bits per byte against the
-      base's {base.domain_loss:.3f}, short of the {params.adaptation_target:.0%} gain that is the target.
+      The tune learned too little: {now.domain} loss ended at {now.domain_loss:.3f} bits per byte against
+      the base's {base.domain_loss:.3f}, short of the {params.adaptation_target:.0%} gain that is the target.
     causes: Too low a learning rate, too few steps, frozen layers, or data from another domain.
     advice: >-
       Check which parameters train and on what, and train longer or faster. If a small gain is
@@ -157,7 +157,7 @@ rules:
     when: now.body_norm > params.growth_ratio * coalesce(previous.body_norm, base.body_norm)
       AND NOT coalesce(now.bits_per_byte_prose < best.bits_per_byte_prose, false)
     unless: [wild_values]
-    message: The norm of the weights has jumped to {now.body_norm:.4g}.
+    message: "The weights have blown up: their norm has jumped to {now.body_norm:.4g}."
     causes: Training diverged, from too high a learning rate or unclipped gradients.
     advice: Resume from the last good checkpoint at a lower learning rate.
 
@@ -168,7 +168,7 @@ rules:
         OR now.body_norm < params.shrink_from_peak_ratio * peak.body_norm)
       AND NOT coalesce(now.bits_per_byte_prose < best.bits_per_byte_prose, false)
     message: >-
-      The norm of the weights has shrunk to {now.body_norm:.4g}, from a peak of {peak.body_norm:.4g}.
+      The weights are shrinking: their norm is {now.body_norm:.4g}, from a peak of {peak.body_norm:.4g}.
     causes: Weight decay is too strong for the learning rate, or gradients have stopped arriving.
     advice: Check the weight decay, and that the loss still falls.
 
@@ -180,7 +180,7 @@ rules:
       AND now.body_moved > 0.05 AND now.bits_per_byte_prose IS NULL
     unless: [weights_diverged, duplicate, mixed]
     message: >-
-      The weights moved {now.body_moved:.1%} since {evidence.body_moved}:
+      The weights have jumped: they moved {now.body_moved:.1%} since {evidence.body_moved}, which is
       {now.body_moved_per_step:.3g} a step, against {recent.body_moved_per_step:.3g} lately.
     causes: A loss spike, or a learning rate that was raised or restarted.
     advice: Screen it at depth probe, and look at the training loss around this step.
@@ -229,7 +229,7 @@ rules:
     severity: critical
     when: now.nonfinite_outputs > 0
     unless: [nonfinite_weights]
-    message: The forward pass gave NaN or infinity for {now.nonfinite_outputs} sequences.
+    message: "The model gives NaN or infinity: {now.nonfinite_outputs} sequences had such outputs."
     causes: Activations overflow, even in float32, after training diverged.
     advice: Resume from the last good checkpoint.
 

@@ -56,7 +56,7 @@ rules:
     severity: critical
     when: now.unloadable_tensors > 0
     message: >-
-      {now.unloadable_tensors:.0f} tensors will not load, because their names hold
+      Weights will not load: the names of {now.unloadable_tensors:.0f} tensors hold
       {evidence.unloadable_tensors}
     causes: The model was saved from inside torch.compile, DDP, FSDP or PEFT.
     advice: Strip the prefix from the names, and unwrap the model before saving.
@@ -104,7 +104,7 @@ rules:
     severity: critical
     when: now.head_missing > 0
     message: >-
-      No output head is stored and the config does not tie one, so transformers will load a random
+      The output head is missing: none is stored or tied, so transformers will load a random
       head. If the model was trained tied, set tie_word_embeddings to true.
     causes: The tie flag changed after training, or only the model's body was saved.
     advice: Correct the flag in config.json, or save again with the head.
@@ -128,7 +128,7 @@ rules:
     severity: critical
     # Some recipes start the head at zero.
     when: now.output_zero_share > params.max_zero_share AND now.step IS DISTINCT FROM 0
-    message: "The output rows of {now.output_zero_share:.0%} of the tokens are zero."
+    message: "The output head is blank: the rows of {now.output_zero_share:.0%} of the tokens are zero."
     causes: The head was saved from uninitialised or offloaded memory, or a shard was left blank.
     advice: Resume from the last good checkpoint.
 
@@ -136,7 +136,7 @@ rules:
     severity: critical
     when: now.input_zero_share > params.max_zero_share
     unless: [head_zeroed]
-    message: "The input rows of {now.input_zero_share:.0%} of the tokens are zero."
+    message: "The input embeddings are blank: the rows of {now.input_zero_share:.0%} of the tokens are zero."
     causes: The matrix was saved from uninitialised or offloaded memory, or a shard was left blank.
     advice: Resume from the last good checkpoint.
 
@@ -156,8 +156,8 @@ rules:
     severity: warning
     when: now.tie_contradicted > 0
     message: >-
-      The config ties the head to the input matrix, but {evidence.tie_contradicted}. Loaders
-      disagree on which to use; the stored head was screened.
+      Loaders will disagree on the output head: the config ties it to the input matrix, but
+      {evidence.tie_contradicted}. The stored head was screened.
     causes: The two were untied in training, as by FSDP, a resize or a merged adapter.
     advice: Set tie_word_embeddings to false in config.json.
 
@@ -211,7 +211,7 @@ rules:
     severity: warning
     when: now.untrained_used_tokens > 0
     unless: [idle_chat_template]
-    message: "Under-adapted: tokens in use were never trained: {evidence.untrained_used_tokens}."
+    message: "Tokens in use were never trained: {evidence.untrained_used_tokens}."
     causes: The embeddings were frozen, as under plain LoRA, or the data never held these tokens.
     advice: Train the embeddings and the head, or use a template made of trained tokens.
 

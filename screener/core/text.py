@@ -2,6 +2,7 @@
 
 import os
 import re
+import unicodedata
 from collections.abc import Iterable
 from difflib import get_close_matches
 
@@ -18,6 +19,7 @@ _SECRET_SHAPES = re.compile(
 )
 _URL_QUERY = re.compile(r"(https?://[^\s?'\"]+)\?[^\s'\"]+")
 _URL_LOGIN = re.compile(r"(https?://)[^\s/@]+@")
+_JOINERS = "\u200c\u200d"  # Part of ordinary spelling in Persian, Indic scripts and emoji.
 _UNDECODED = re.compile("[\ud800-\udfff]")
 
 
@@ -35,7 +37,11 @@ def printable(text: str) -> str:
     """Spell out control characters, so that a name cannot drive a terminal or forge a line."""
     if text.isprintable():
         return text
-    return "".join(c if c.isprintable() else ascii(c)[1:-1] for c in text)
+    return "".join(c if _is_harmless(c) else ascii(c)[1:-1] for c in text)
+
+
+def _is_harmless(char: str) -> bool:
+    return char.isprintable() or char in _JOINERS or unicodedata.category(char) == "Zs"
 
 
 def is_utf8(path: str) -> bool:

@@ -61,11 +61,11 @@ def after(connection: Connection, run: OwnedRun, position: str, most: int) -> li
 def outline(connection: Connection, run: OwnedRun, accept_step: float, *, ended: bool) -> Outline:
     query = f"""
         SELECT max(position) FILTER (abandoned_at IS NULL), count(step) > 0,
-               min(position) FILTER (step >= $3 AND $3 > 0)
+               min(position) FILTER (step >= $3 AND $3 > 0), list(position) FILTER (accepted)
         FROM {_RUN}
     """
-    [(last, stepped, accepted)] = connection.execute(query, [*run, accept_step]).fetchall()
-    return Outline(last, stepped, accepted, ended)
+    [(last, stepped, by_step, chosen)] = connection.execute(query, [*run, accept_step]).fetchall()
+    return Outline(last, stepped, sorted(filter(None, [by_step, *(chosen or ())])), ended)
 
 
 def first_wrongly_ended(connection: Connection, run: OwnedRun, outline: Outline) -> str | None:

@@ -1,6 +1,7 @@
 """Judges a run as a fold: each checkpoint against what those before it have left."""
 
 import hashlib
+from bisect import bisect
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
@@ -48,8 +49,8 @@ class Outline:
     """The last position that no rollback has abandoned."""
     stepped: bool
     """Whether any checkpoint has a step."""
-    accepted: str | None
-    """The first position whose step reaches the policy's ``accept_step``."""
+    accepted: Sequence[str]
+    """In order, where baselines start afresh: at ``accept_step``, and at each accepted incident."""
     ended: bool
     echoes: Echoes = field(default_factory=dict)
     bases: Mapping[int | None, Measurement] = field(default_factory=dict)
@@ -70,6 +71,7 @@ class Fold:
         self._criteria, self._outline = criteria, outline
         self._judge = Judge(criteria.policy, outline.echoes, doubting=doubting)
         self._baselines = Baselines(criteria.followed_metrics)
+        self._fresh_starts = 0
         # A base is judged alone, so that nothing that was ever said of it can sway this run.
         alone = Criteria(criteria.policy)
         self._bases = {key: judge_run([base], alone)[0] for key, base in outline.bases.items()}
@@ -86,10 +88,9 @@ class Fold:
             yield from (replace(entry, memory=memory) for entry in judged)
 
     def _positions(self, entries: Iterable[Entry]) -> Iterator[list[Entry]]:
-        accepted = self._outline.accepted
         for position, rows in groupby(entries, key=lambda entry: entry.position):
-            if accepted and position >= accepted and not self._baselines.afresh:
-                self._baselines = self._baselines.start_afresh()
+            if (passed := bisect(self._outline.accepted, position)) > self._fresh_starts:
+                self._baselines, self._fresh_starts = self._baselines.start_afresh(), passed
             yield list(rows)
 
     def _judge_one(self, entry: Entry) -> Entry:
@@ -120,7 +121,7 @@ def judge_run(
         for n, measurement in enumerate(run, start=1)
     ]
     stepped = [entry for entry in entries if entry.result.step is not None]
-    accepted = (e.position for e in stepped if 0 < accept_step <= (e.result.step or 0))
+    accepted = [e.position for e in stepped if 0 < accept_step <= (e.result.step or 0)]
     pairs = pair_up(
         Holding(mark, entries[n].position, n, n, each.saved_at)
         for n, each in enumerate(run)
@@ -129,7 +130,5 @@ def judge_run(
     )
     echoes = {mark: [entries[n] for n in pair] for mark, pair in pairs.items()}
     bases: dict[int | None, Measurement] = {0: base} if base else {}
-    outline = Outline(
-        entries[-1].position, bool(stepped), next(accepted, None), ended, echoes, bases
-    )
+    outline = Outline(entries[-1].position, bool(stepped), accepted[:1], ended, echoes, bases)
     return [entry.result for entry in Fold(criteria, outline).judge(entries)]

@@ -1,5 +1,6 @@
 """A judgement of one measurement: its verdict, and the findings behind it."""
 
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field
 from datetime import datetime
@@ -37,6 +38,13 @@ class Finding:
     comparisons: tuple[Comparison, ...] = ()
     causes: str = ""
     advice: str = ""
+
+    @property
+    def headline(self) -> str:
+        """What is wrong, in plain words: a message opens with that, and gives its figures after."""
+        if self.rule == "unreadable":
+            return "The checkpoint cannot be read"
+        return re.split(r"[:.](?:\s|$)", self.message, maxsplit=1)[0] or self.rule
 
 
 @dataclass(frozen=True)

@@ -91,6 +91,7 @@ CREATE TABLE judgements (
     base_fingerprint VARCHAR,
     distrusted       JSON NOT NULL DEFAULT '[]',  -- metrics that are unfit to be baselines
     memory           JSON,                        -- the fold's state after it
+    accepted         BOOLEAN NOT NULL DEFAULT false,  -- a person said that the change here is meant
     stale_since      TIMESTAMP                    -- set while it waits to be judged, or judged again
 );
 
@@ -254,7 +255,7 @@ FROM (SELECT *, id NOT IN (FROM outdone) AS stands FROM given_judgements);
 
 CREATE VIEW results AS
 SELECT * EXCLUDE (context, first_seen_at, overwritten, stage_ids, marks, borrowed, base_target,
-                  base_fingerprint, distrusted, memory, stale_since)
+                  base_fingerprint, distrusted, memory, accepted, stale_since)
 FROM judgements WHERE verdict IS NOT NULL AND NOT context;
 
 CREATE VIEW result_stages AS
