@@ -1,0 +1,77 @@
+"""Explains rules, metrics and params from their own definitions, so that it cannot go stale."""
+
+from collections.abc import Iterator
+from typing import Any
+
+from screener.core.errors import UsageError
+from screener.core.text import did_you_mean
+from screener.judge.rules.policy import Policy
+from screener.judge.rules.rule import Rule
+from screener.measure.metrics import catalog
+from screener.measure.metrics.definition import Metric
+from screener.reports.formats import Format
+from screener.reports.tables import Column, print_note, print_rows
+
+_Entry = dict[str, Any]
+
+
+def print_metrics(output: Format) -> None:
+    rows = [_metric(metric) for metric in catalog.expand()]
+    print_rows(rows, [Column(key) for key in ("metric", "depth", "better", "meaning")], output)
+
+
+def print_term(name: str, policy: Policy, output: Format) -> None:
+    entries = list(_entries(name, policy))
+    if not entries:
+        known = [*(term.name for term in (*policy.rules, *catalog.expand())), *policy.params]
+        hint = did_you_mean(name, known) or " `screener policy check` lists the rules."
+        raise UsageError(f"There is no rule, metric or param {name!r}.{hint}")
+    if output is not Format.TABLE:
+        keys = dict.fromkeys(key for entry in entries for key in entry)
+        rows = [{key: entry.get(key) for key in keys} for entry in entries]
+        print_rows(rows, [Column(key) for key in keys], output)
+        return
+    for index, entry in enumerate(entries):
+        if index:
+            print()
+        for key, value in entry.items():
+            if value not in (None, ""):
+                print_note(f"{key}: {value}", output)
+
+
+def _entries(name: str, policy: Policy) -> Iterator[_Entry]:
+    """A name may be both a rule's and a metric's."""
+    yield from (_rule(rule, policy) for rule in policy.rules if rule.name == name)
+    users = [rule.name for rule in policy.rules if name in _read_by(rule)]
+    if metric := catalog.lookup(name):
+        yield _metric(metric) | {"read_by": ", ".join(users)}
+    if name in policy.params:
+        yield {"param": name, "value": policy.params[name], "read_by": ", ".join(users)}
+
+
+def _read_by(rule: Rule) -> list[str]:
+    return list(dict.fromkeys(field for _, field in rule.names))
+
+
+def _rule(rule: Rule, policy: Policy) -> _Entry:
+    names = _read_by(rule)
+    metrics = filter(None, map(catalog.lookup, names))
+    return {
+        "rule": rule.name,
+        "severity": rule.severity.value,
+        "causes": rule.causes,
+        "advice": rule.advice,
+        "when": " ".join(rule.when.split()),
+        "unless": ", ".join(rule.unless),
+        "params": ", ".join(f"{n} = {policy.params[n]:g}" for n in names if n in policy.params),
+        "metrics": "; ".join(f"{metric.name} ({metric.meaning})" for metric in metrics),
+    }
+
+
+def _metric(metric: Metric) -> _Entry:
+    return {
+        "metric": metric.name,
+        "meaning": metric.meaning,
+        "depth": metric.depth.value,
+        "better": metric.better,
+    }

@@ -1,0 +1,32 @@
+from pathlib import Path
+
+from screener.measure.metrics import catalog
+
+
+def test_a_rule_is_explained_with_the_params_in_force(cli):
+    Path("mine.yaml").write_text("extends: [default]\nparams: {collapse_ratio: 0.31}\n")
+    told = cli("explain", "collapsed", "--policy", "mine.yaml").out
+    assert "severity: critical" in told
+    assert "collapse_ratio = 0.31" in told
+    assert "hidden_dispersion (distance between" in " ".join(told.split())
+
+
+def test_a_name_of_both_a_rule_and_a_metric_gives_both(cli):
+    rule, metric = cli("explain", "dead_tensors", "--format", "json").json
+    assert (rule["rule"], metric["depth"]) == ("dead_tensors", "weights")
+    assert "dead_tensors" in metric["read_by"]
+
+
+def test_a_param_names_the_rules_that_read_it(cli):
+    [param] = cli("explain", "max_zero_share", "--format", "json").json
+    assert (param["value"], param["read_by"]) == (0.05, "head_zeroed, input_zeroed")
+
+
+def test_every_metric_is_listed(cli):
+    listed = [row["metric"] for row in cli("explain", "--format", "json").json]
+    assert listed == [metric.name for metric in catalog.expand()]
+
+
+def test_a_slip_gets_a_suggestion(cli):
+    outcome = cli("explain", "colapsed")
+    assert (outcome.code, "collapsed" in outcome.err) == (2, True)
