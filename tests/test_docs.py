@@ -10,7 +10,7 @@ import screener
 from screener.cli.app import build_app
 from screener.daemon.config import Config
 from screener.judge.rules.policy import load_policy
-from screener.measure.metrics import catalog
+from screener.measure.metrics import catalog, integrity
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -34,7 +34,10 @@ def config_keys():
 NAMES = {
     "commands": lambda: commands_and_flags(get_command(build_app())),
     "config": config_keys,
-    "metrics": lambda: (m.name.format(domain="<domain>") for m in catalog.METRICS),
+    # The manual names faults by their rules, and `screener explain` gives the counts behind them.
+    "metrics": lambda: (
+        m.name.format(domain="<domain>") for m in catalog.METRICS if m not in integrity.METRICS
+    ),
     "rules": lambda: (rule.name for rule in load_policy(["default", "geometry"]).rules),
     "api": lambda: screener.__all__,
 }

@@ -1,4 +1,4 @@
-"""Whether two checkpoints behave alike. docs/diff.md has the measurements behind each bar."""
+"""Whether two checkpoints behave alike. docs/gate.md has the measurements behind each bar."""
 
 import math
 import re
