@@ -4,13 +4,14 @@ import codecs
 import re
 from collections.abc import Iterator
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
 from pathlib import Path, PurePosixPath
 from typing import Any
 
 import msgspec
 
 from screener.checkpoints.documents import read_bytes, read_object, read_text
+from screener.checkpoints.trainer_log import Logged, read_log
 from screener.core.errors import UnreadableError
 from screener.core.json_limits import parse_json
 from screener.sources.files import Folder
@@ -29,12 +30,22 @@ _NULL = msgspec.Raw(b"null")
 class Progress:
     step: int | None = None
     finished: bool | None = None
+    history: bytes = field(default=b"[]", compare=False, repr=False)
+    """The trainer's log, unparsed, since a long run's is large and few callers need it."""
+    weights_step: int | None = field(default=None, compare=False)
+    """The step whose weights these are, if that is certain."""
+
+    @property
+    def logged(self) -> dict[str, Logged]:
+        return {} if self.weights_step is None else read_log(self.history, self.weights_step)
 
 
 class _State(msgspec.Struct):
     global_step: msgspec.Raw = _NULL
     max_steps: msgspec.Raw = _NULL
     stateful_callbacks: msgspec.Raw = _NULL
+    best_model_checkpoint: msgspec.Raw = _NULL
+    log_history: msgspec.Raw = _NULL
 
 
 def declared_base(folder: Folder) -> str | None:
@@ -57,13 +68,20 @@ def is_published_base(folder: Folder) -> bool:
 
 def read_progress(folder: Folder) -> Progress:
     """From the files that transformers' Trainer leaves."""
-    state = _trainer_state(folder)
+    if _TRAINER_STATE not in folder.files:
+        return _final_save_progress(folder)
+    return _progress(_trainer_state(folder), is_step=bool(_TRAINER_SAVE.fullmatch(_leaf(folder))))
+
+
+def _progress(state: dict[str, Any], *, is_step: bool) -> Progress:
     step, last = state.get("global_step"), state.get("max_steps")
     if type(step) is not int or not 0 <= step < 2**63:
-        return Progress(finished=True if _is_final_save(folder) else None)
-    if _was_stopped(state):
-        return Progress(step, True)
-    return Progress(step, step >= last if type(last) is int and last > 0 else None)
+        return Progress()
+    finished = _was_stopped(state) or (step >= last if type(last) is int and last > 0 else None)
+    # At its end a run may have gone back to its best step, and the state does not say if it did.
+    best = state["best_model_checkpoint"]
+    certain = is_step or not best or str(best).endswith(f"-{step}")
+    return Progress(step, finished, state["log_history"], step if certain else None)
 
 
 def _claims(folder: Folder) -> Iterator[object]:
@@ -146,13 +164,14 @@ def _leaf(folder: Folder) -> str:
 
 
 def _trainer_state(folder: Folder) -> dict[str, Any]:
-    """Without ``log_history``, which a long run makes too large to parse."""
+    """``log_history`` stays bytes, since a long run makes it too large to parse whole."""
     with suppress(UnreadableError, KeyError, ValueError, RecursionError):
         data = read_bytes(folder.files[_TRAINER_STATE]).removeprefix(codecs.BOM_UTF8)
-        for extension in (b"NaN", b"Infinity"):  # Python writes these, but they are not JSON.
-            data = data.replace(extension, b"0")
-        state = msgspec.json.decode(data, type=_State)
-        return {key: parse_json(bytes(raw)) for key, raw in msgspec.structs.asdict(state).items()}
+        for extension in (b"NaN", b"-Infinity", b"Infinity"):  # Python's, but not JSON.
+            data = data.replace(extension, b"null")
+        parts = msgspec.structs.asdict(msgspec.json.decode(data, type=_State))
+        history = {"log_history": bytes(parts.pop("log_history"))}
+        return {key: parse_json(bytes(raw)) for key, raw in parts.items()} | history
     return {}
 
 
@@ -163,18 +182,23 @@ def _was_stopped(state: dict[str, Any]) -> bool:
     return False
 
 
-def _is_final_save(folder: Folder) -> bool:
-    """``save_model()`` writes the training arguments but no state."""
-    if "training_args.bin" not in folder.files or _TRAINER_STATE in folder.files:
-        return False
-    if _TRAINER_SAVE.fullmatch(_leaf(folder)):
-        return False
+def _final_save_progress(folder: Folder) -> Progress:
+    """``save_model()`` writes the training arguments but no state, so the last step's is taken."""
+    if "training_args.bin" not in folder.files or _TRAINER_SAVE.fullmatch(_leaf(folder)):
+        return Progress()
     # A Trainer that pushes to the Hub leaves the same files in the run's root at every save.
-    steps = [name for name in folder.folders if re.fullmatch(r"checkpoint-\d+", name)]
-    if not steps:
-        return folder.files["training_args.bin"].path is not None or "README.md" in folder.files
-    latest = max(steps, key=lambda name: int(name.rpartition("-")[2]))
-    return read_progress(folder.folders[latest]).finished is True
+    if (last := _last_step_in(folder)) is not None:
+        return replace(last, step=None) if last.finished else Progress()
+    if folder.files["training_args.bin"].path is None and "README.md" not in folder.files:
+        return Progress()
+    beside = _last_step_in(folder.parent) if folder.parent and "final" in _leaf(folder) else None
+    return replace(beside, step=None) if beside and beside.finished else Progress(finished=True)
+
+
+def _last_step_in(run: Folder) -> Progress | None:
+    steps = [name for name in run.folders if re.fullmatch(r"checkpoint-\d+", name)]
+    latest = max(steps, key=lambda name: int(name.rpartition("-")[2]), default=None)
+    return _progress(_trainer_state(run.folders[latest]), is_step=False) if latest else None
 
 
 def _object_or_empty(folder: Folder, name: str) -> dict[str, Any]:

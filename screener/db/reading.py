@@ -84,7 +84,7 @@ def _measurement(row: rows.Row, stages: list[tuple[Readings, Signature]]) -> Mea
     for stage_readings, stage_signature in stages:
         readings.merge(stage_readings)
         signature |= stage_signature
-    return Measurement(
+    measurement = Measurement(
         Location(**json.loads(row["location"])),
         row["fingerprint"],
         row["recipe"],
@@ -95,6 +95,7 @@ def _measurement(row: rows.Row, stages: list[tuple[Readings, Signature]]) -> Mea
         row["saved_at"] and from_stored(row["saved_at"]),
         **{key: row[key] for key in ("bytes_read", "unreadable", "borrowed")},
     )
+    return measurement.described_as(measurement.description)
 
 
 def _finding(

@@ -14,6 +14,7 @@ from screener.judge.rules import names
 from screener.judge.rules.conditions import Value
 from screener.judge.rules.names import BASELINES, NOISE, Name
 from screener.measure.measurement import Measurement
+from screener.measure.metrics import trainer
 from screener.measure.metrics.catalog import STDERR
 from screener.measure.readings import Basis, Reading
 
@@ -150,7 +151,7 @@ class Subject:
         return pairing and baseline._replace(reading=Reading(own.value * pairing.ratio, own.basis))
 
     def _of_base(self, metric: str) -> Baseline | None:
-        base = self.base.measurement
+        base = None if metric in trainer.NAMES else self.base.measurement  # Another run's log.
         if base is None or (self.base.other_model and not metric.startswith("bits_per_byte_")):
             return None
         theirs = base.readings.values.get(metric)
@@ -168,6 +169,8 @@ class Subject:
     def _applies(self, metric: str) -> bool:
         if metric in names.DOMAIN_NEUTRAL:  # Still neutral, so no domain was declared.
             return False
+        if metric in trainer.NAMES:
+            return metric in self._values or metric in self.entry.measurement.readings.unchecked
         if names.MOVEMENTS.get(metric) == "added_input_rows":
             return any(key.startswith("added_") for key in self._sketches)
         return True

@@ -18,7 +18,7 @@ def assemble(location: Location, recipe: Recipe, stages: Sequence[Stage]) -> Mea
         readings.merge(stage.readings)
         signature |= stage.signature
     depth = stages[-1].depth
-    for metric in recipe.metrics:
+    for metric in recipe.measured_metrics:
         tried = depth.reaches(metric.depth)
         why = "does not apply to this checkpoint" if tried else f"needs depth {metric.depth}"
         readings.skip([metric.name], why)
@@ -41,15 +41,20 @@ def with_provenance(measurement: Measurement, folder: Folder) -> Measurement:
     """Adds what the model card and the trainer's state say, which is no part of the content."""
     progress = read_progress(folder)
     description = replace(
-        measurement.description, declared_base=declared_base(folder), finished=progress.finished
+        measurement.description,
+        declared_base=declared_base(folder),
+        finished=progress.finished,
+        logged={name: logged._asdict() for name, logged in progress.logged.items()},
     )
     location = _with_step(measurement.location, progress.step)
-    return replace(measurement, location=location, description=description)
+    return replace(measurement, location=location).described_as(description)
 
 
 def unreadable(location: Location, fingerprint: str, recipe: Recipe, reason: str) -> Measurement:
     readings = Readings()
-    readings.skip((metric.name for metric in recipe.metrics), "the checkpoint is unreadable")
+    readings.skip(
+        (metric.name for metric in recipe.measured_metrics), "the checkpoint is unreadable"
+    )
     return Measurement(
         location, fingerprint, recipe.digest, recipe.depth, readings, unreadable=reason
     )

@@ -1,12 +1,13 @@
 """What is learned from one checkpoint alone."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Any
 
 from screener.core.depth import Depth
 from screener.core.location import Location
+from screener.measure.metrics import trainer
 from screener.measure.readings import Readings
 
 
@@ -49,6 +50,8 @@ class Description:
     """Those that change its behaviour."""
     side_files: str = ""
     """A digest that changes when its config or tokenizer is written anew, even to no effect."""
+    logged: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """Metric → the fields of a ``Logged``. Saves with equal weights may have different logs."""
 
 
 @dataclass(frozen=True)
@@ -99,6 +102,20 @@ class Measurement:
     borrowed: str | None = None
     stages: tuple[Stage, ...] = field(default=(), compare=False, repr=False)
     """What it was put together from. Empty once it has been read back from the store."""
+
+    def described_as(self, description: Description) -> "Measurement":
+        """With this description, and among its readings what that says the trainer logged."""
+        if not (description.logged or self.description.logged):
+            return replace(self, description=description)
+        readings = self.readings.without(trainer.NAMES)
+        for name, logged in description.logged.items():
+            if (value := logged["value"]) is None:
+                readings.skip([name], logged["evidence"])
+            else:
+                readings.record(
+                    name, value, evidence=logged["evidence"], reference=logged["objective"]
+                )
+        return replace(self, description=description, readings=readings)
 
     @property
     def version(self) -> str:

@@ -1,7 +1,7 @@
 """Measured values, and the reasons why others are missing."""
 
 import math
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import SupportsFloat
 
@@ -75,6 +75,13 @@ class Readings:
         self.vectors |= other.vectors
         reasons = other.unchecked | self.unchecked
         self.unchecked = {name: why for name, why in reasons.items() if name not in self.values}
+
+    def without(self, names: Collection[str]) -> "Readings":
+        return Readings(
+            {name: reading for name, reading in self.values.items() if name not in names},
+            {name: reason for name, reason in self.unchecked.items() if name not in names},
+            self.vectors,
+        )
 
     def get(self, name: str) -> float | None:
         reading = self.values.get(name)

@@ -54,8 +54,12 @@ class Recipe:
 
     @cached_property
     def metrics(self) -> list[Metric]:
-        """Every metric that a result must either give or list as unchecked."""
         return catalog.expand(self.token_domains, self.reference or catalog.TEXT_DOMAINS)
+
+    @cached_property
+    def measured_metrics(self) -> list[Metric]:
+        """Those that a result must either give or list as unchecked."""
+        return [metric for metric in self.metrics if not metric.logged]
 
     def check_domain(self, domain: str | None) -> None:
         known = sorted({*self.token_domains, *self.reference, *catalog.TEXT_DOMAINS})
@@ -79,7 +83,8 @@ class Recipe:
         }
         versions: dict[Depth, dict[str, int]] = {depth: {} for depth in inputs}
         for metric in catalog.METRICS:
-            versions.get(metric.depth, versions[first])[metric.name] = metric.version
+            if not metric.logged:
+                versions.get(metric.depth, versions[first])[metric.name] = metric.version
         return {
             depth: digest_of(depth, given, versions[depth], self.input_tensor, self.output_tensor)
             for depth, given in inputs.items()

@@ -1,7 +1,6 @@
 """Gives a one-off command the rest of a run: others' measurements, to be judged its own way."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from itertools import takewhile
 
 from screener.core.depth import Depth
@@ -75,7 +74,7 @@ def _adopt(
     judgements.record(
         connection,
         plan.ledger.owner,
-        replace(measurement, description=save.description),
+        measurement.described_as(save.description),
         base,
         context=seen.own is None or seen.own["context"],
         seen_at=theirs.result.screened_at,

@@ -145,7 +145,7 @@ class Screener:
             return None  # An alert on the first look is better than none.
         stages = [*first.stages, closer_look.joined(*probes)]
         closer = assemble(location, recipe, stages)
-        return replace(closer, description=measurement.description)
+        return closer.described_as(measurement.description)
 
     def _is_there(self, measurement: Measurement) -> bool:
         with suppress(UnreadableError, GoneError, TransientError):

@@ -275,6 +275,16 @@ FROM (
     SELECT * REPLACE (9000 + ordinal AS ordinal), true AS derived,
            1 AS version, '' AS reference, '' AS tokenizer, false AS sampled
     FROM derived_readings
+    UNION ALL BY NAME  -- What the trainer logged belongs to the save, and not to its content.
+    SELECT result_id, 8000 + turn AS ordinal, entry.key AS metric, entry.value.value AS value,
+           entry.value.evidence AS evidence, false AS derived, 1 AS version,
+           entry.value.objective AS reference, '' AS tokenizer, false AS sampled
+    FROM (
+        SELECT id AS result_id, unnest(logged) AS entry, generate_subscripts(logged, 1) AS turn
+        FROM (SELECT id, map_entries((description->'logged')::MAP(VARCHAR,
+                  STRUCT(value DOUBLE, evidence VARCHAR, objective VARCHAR))) AS logged
+              FROM judgements)
+    ) WHERE entry.value.value IS NOT NULL
 ) JOIN (SELECT id AS result_id, distrusted FROM given_judgements) USING (result_id);
 
 CREATE VIEW findings AS FROM judgement_findings WHERE result_id IN (SELECT id FROM results);

@@ -7,10 +7,16 @@ from functools import cache
 
 from screener.core.depth import Depth
 from screener.core.errors import UsageError
-from screener.measure.metrics import chat, forward, geometric, integrity
+from screener.measure.metrics import chat, forward, geometric, integrity, trainer
 from screener.measure.metrics.definition import Metric
 
-METRICS = (*geometric.METRICS, *forward.METRICS, *integrity.METRICS, *chat.METRICS)
+METRICS = (
+    *geometric.METRICS,
+    *forward.METRICS,
+    *integrity.METRICS,
+    *chat.METRICS,
+    *trainer.METRICS,
+)
 GAP_DOMAINS = ("math", "code")
 TEXT_DOMAINS = ("prose", "math", "code")
 STDERR = "_stderr"

@@ -16,3 +16,5 @@ class Metric:
     better: Literal["lower", "higher"] | None = None
     version: int = 1
     """Raised whenever the definition changes, so that old and new values are never compared."""
+    logged: bool = False
+    """Whether it is the trainer's, in which case a result has it only if the log does."""

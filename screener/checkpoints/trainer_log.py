@@ -1,0 +1,148 @@
+"""Reads `log_history`, which transformers' Trainer keeps for every trainer that is built on it."""
+
+import math
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
+from itertools import islice, takewhile
+from typing import Any, NamedTuple
+
+import msgspec
+
+# A metric, and the keys under which TRL's trainers log it.
+_TRAINING_KEYS = {
+    "loss": ("loss",),
+    "grad_norm": ("grad_norm",),
+    "entropy": ("entropy", "policy/entropy_avg"),
+    "reward": ("reward", "objective/scores"),
+    "kl": ("kl", "objective/kl"),
+    "clipped_share": ("completions/clipped_ratio",),
+    "margin": ("rewards/margins", "margin"),
+    "chosen_reward": ("rewards/chosen",),
+    "chosen_logp": ("logps/chosen",),
+}
+_ALSO_AT_THE_START = ("entropy", "chosen_logp")
+# One batch is noisy, so a value is the mean of a few entries, within this share of the steps.
+_MOST_AVERAGED, _NEAR = 5, 0.1
+_MOST_SEARCHED = 200  # Entries at each end; those of evaluations lie between the others.
+_MOST_COMMAS = 6_000_000  # More than a real log of the largest size that is read can hold.
+_EVALUATION = re.compile(rb'"eval_')
+
+
+class Logged(NamedTuple):
+    value: float | None
+    evidence: str
+    """The steps that it comes from or, with no value, the reason."""
+    objective: str = ""
+    """A loss or a reward means nothing beside one from another kind of training."""
+
+
+class _Entry(NamedTuple):
+    step: int
+    values: dict[str, Any]
+
+
+def read_log(history: bytes, step: int) -> dict[str, Logged]:
+    """By metric, what the JSON array says of the weights at this step."""
+    try:
+        fits = history.count(b",") <= _MOST_COMMAS
+        raw = msgspec.json.decode(history, type=list[msgspec.Raw]) if fits else []
+    except (ValueError, RecursionError):
+        return {}
+    newest_first = list(islice(_entries(reversed(raw), step), _MOST_SEARCHED))
+    oldest_first = list(islice(_entries(raw, step), _MOST_SEARCHED))
+    found = {}
+    for name, keys in _TRAINING_KEYS.items():
+        if latest := _mean_at_edge(newest_first, keys, step):
+            found[name] = latest
+        if name in _ALSO_AT_THE_START and (first := _mean_at_edge(oldest_first, keys, step)):
+            found[f"first_{name}"] = first
+    objective = "preference" if "margin" in found else "reward" if "reward" in found else "tokens"
+    evaluations = _entries((e for e in raw if _EVALUATION.search(memoryview(e))), step)
+    if objective == "reward":  # A policy's loss stays near 0 however good the policy is.
+        found |= _held_out_reward(evaluations, step)
+    else:
+        found |= _held_out_loss(evaluations, step)
+    return {f"trainer_{name}": each._replace(objective=objective) for name, each in found.items()}
+
+
+def _entries(raw: Iterable[msgspec.Raw], last_step: int) -> Iterator[_Entry]:
+    for each in raw:
+        with suppress(ValueError, RecursionError):
+            values = msgspec.json.decode(each, type=dict[str, Any])
+            if type(step := values.get("step")) is int and 0 <= step <= last_step:
+                yield _Entry(step, values)
+
+
+def _mean_at_edge(entries: Sequence[_Entry], keys: Sequence[str], step: int) -> Logged | None:
+    """Of the first few entries that have one of the keys."""
+    key = next((key for key in keys if any(key in entry.values for entry in entries)), "")
+    points = [(at, _number(values[key])) for at, values in entries if key in values]
+    if not points:
+        return None
+    edge, value = points[0]
+    if math.isnan(value):
+        return _not_finite(edge)
+    near = takewhile(lambda point: abs(point[0] - edge) < _NEAR * step, points[1:_MOST_AVERAGED])
+    steps, values = zip(*(p for p in (points[0], *near) if not math.isnan(p[1])), strict=True)
+    span = f"step {edge}" if len(steps) == 1 else f"the mean of steps {min(steps)} to {max(steps)}"
+    return Logged(_mean(values), span)
+
+
+def _held_out_loss(evaluations: Iterable[_Entry], step: int) -> dict[str, Logged]:
+    sets: defaultdict[int, dict[str, float]] = defaultdict(dict)
+    for at, values in evaluations:
+        # `eval_nll_loss` is no set of that name: only a set has a runtime of its own.
+        for prefix in ("eval", *(k[:-8] for k in values if re.fullmatch("eval_.+_runtime", k))):
+            if f"{prefix}_loss" in values:
+                sets[at][prefix] = _number(values[f"{prefix}_loss"])
+    if not sets:
+        return {}
+    last = max(sets)
+    # A set that was added or dropped on a resume would look like a change in the model.
+    losses = {at: _mean(s.values()) for at, s in sets.items() if s.keys() == sets[last].keys()}
+    if math.isnan(losses[last]):
+        return {"eval_loss": _not_finite(last)}
+    finite = [at for at, loss in losses.items() if not math.isnan(loss)]
+    of_sets = f", the mean of {len(sets[last])} sets" if len(sets[last]) > 1 else ""
+    steps = {"first": min(finite), "best": min(finite, key=losses.__getitem__), "last": last}
+    found = {f"{k}_eval_loss": Logged(losses[at], f"step {at}{of_sets}") for k, at in steps.items()}
+    return found | {
+        "eval_loss": found["last_eval_loss"] if last == step else _stale(last),
+        "eval_age": Logged((step - last) / max(step, 1), f"step {last}"),
+    }
+
+
+def _held_out_reward(evaluations: Iterable[_Entry], step: int) -> dict[str, Logged]:
+    rewards: defaultdict[int, list[float]] = defaultdict(list)
+    for at, values in evaluations:
+        if "eval_reward" in values:  # TRL gives each set's entry the same key.
+            rewards[at].append(_number(values["eval_reward"]))
+    if not rewards:
+        return {}
+    if (last := max(rewards)) != step:
+        return {"eval_reward": _stale(last)}
+    mean = _mean(rewards[last])
+    return {"eval_reward": _not_finite(last) if math.isnan(mean) else Logged(mean, f"step {last}")}
+
+
+def _number(value: object) -> float:
+    """NaN for whatever is not a finite number. Some trainers log their numbers as text."""
+    with suppress(ValueError, OverflowError):
+        if isinstance(value, int | float | str) and math.isfinite(number := float(value)):
+            return number
+    return math.nan
+
+
+def _mean(values: Iterable[float]) -> float:
+    listed = list(values)
+    return sum(value / len(listed) for value in listed)
+
+
+def _not_finite(step: int) -> Logged:
+    return Logged(None, f"the trainer logged no finite value at step {step}")
+
+
+def _stale(step: int) -> Logged:
+    return Logged(None, f"the trainer last evaluated at step {step}")
