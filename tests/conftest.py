@@ -31,6 +31,16 @@ def isolated(tmp_path, monkeypatch):
             monkeypatch.delenv(variable)
 
 
+@pytest.fixture(scope="session", autouse=True)
+def warm_workers():
+    from tests.support.warm_workers import WarmProber, stop_idle_workers
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("screener.measure.measurer.Prober", WarmProber)
+        yield
+    stop_idle_workers()
+
+
 @dataclass
 class Outcome:
     code: int
