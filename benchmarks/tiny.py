@@ -71,13 +71,15 @@ def train(
     model.eval()
 
 
-def take_step(optimizer: torch.optim.Optimizer, loss: torch.Tensor, learning_rate: float) -> None:
+def take_step(optimizer: torch.optim.Optimizer, loss: torch.Tensor, learning_rate: float) -> float:
+    """Gives the gradient's norm before clipping."""
     (group,) = optimizer.param_groups
     group["lr"] = learning_rate
     loss.backward()
-    torch.nn.utils.clip_grad_norm_(group["params"], 1.0)
+    norm = torch.nn.utils.clip_grad_norm_(group["params"], 1.0)
     optimizer.step()
     optimizer.zero_grad()
+    return norm.item()
 
 
 @torch.no_grad()

@@ -16,6 +16,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 from benchmarks import tiny
 from benchmarks.corpora import Corpus, load_corpora
 from benchmarks.validation.plan import Fault, Lineage, Run
+from benchmarks.validation.trainer_log import TrainerLog
 from benchmarks.validation.workspace import Losses, Workspace
 from tests.support.models import train_tokenizer
 
@@ -48,6 +49,8 @@ class LineageTrainer:
         count = 16 if lineage.hub_model else 64
         held_out = {d: tiny.pack(self.tokenizer, c.held_out) for d, c in corpora.items()}
         self.held_out = {d: rows[:: len(rows) // count][:count] for d, rows in held_out.items()}
+        # The trainer's own held-out rows lie between those that the labels come from.
+        self.validation = {d: rows[1 :: len(rows) // count][:count] for d, rows in held_out.items()}
 
     def train(self, run: Run) -> None:
         started = time.process_time()
@@ -57,14 +60,20 @@ class LineageTrainer:
         optimizer = self._optimizer(model, run)
         data = self._batches(run, seed)
         losses = {} if run.from_scratch or run.trunk else {0: self._base_losses}
+        log = TrainerLog(run, self._fork(run))
+        validation = self._validation_set(run)
         for step in range(run.start + 1, run.saves[-1] + 1):
             rate = _learning_rate(run, step)
             if run.fault is Fault.DECAY:
                 kept_per_step = (1 - run.strength) ** (1 / (run.saves[-1] - run.start))
                 optimizer.param_groups[0]["weight_decay"] = (1 - kept_per_step) / rate
-            tiny.take_step(optimizer, _loss(model, next(data), run), rate)
+            loss = _loss(model, next(data), run)
+            log.add_step(step, loss.item(), tiny.take_step(optimizer, loss, rate), rate)
+            if log.wants_evaluation:
+                log.add_evaluation(tiny.mean_loss(model, validation))
             if step in run.saves:
                 self._save(model, optimizer, run, step)
+                log.save(self.workspace.checkpoint(self.lineage, run, step))
                 losses[step] = self._held_out_losses(model, {"prose", run.domain or "prose"})
         self.workspace.finish(self.lineage, run, losses)
         seconds = time.process_time() - started
@@ -111,18 +120,20 @@ class LineageTrainer:
             optimizer.load_state_dict(torch.load(fork / _OPTIMIZER))
         return optimizer
 
+    def _validation_set(self, run: Run) -> torch.Tensor:
+        """Drawn as the run's data is, which is what splitting a data set gives."""
+        size = len(self.validation["prose"]) // 2
+        rows = torch.cat([self.validation[d][: round(size * x)] for d, x in _mix(run).items()])
+        return _with_markers(rows, len(self.tokenizer)) if _has_markers(run) else rows
+
     def _batches(self, run: Run, seed: int) -> Iterator[torch.Tensor]:
-        mixes = {
-            Fault.FORGETTING: {domain: 1.0 for domain in run.mix if domain != "prose"},
-            Fault.WRONG_DATA: {"prose": 1.0},
-        }
-        data = tiny.batches(self.pools, mixes.get(run.fault, run.mix), run.batch, seed=seed)
+        data = tiny.batches(self.pools, _mix(run), run.batch, seed=seed)
         if run.fault is Fault.OVERFIT:
             return itertools.cycle(itertools.islice(data, round(run.saves[-1] / run.strength)))
         if run.fault is Fault.REPEATED:
             stuck = next(data)[: round(run.strength * run.batch)]
             return (torch.cat([stuck, batch[len(stuck) :]]) for batch in data)
-        if run.adds_tokens and run.fault is not Fault.UNSEEN_TOKENS:
+        if _has_markers(run):
             return (_with_markers(batch, len(self.tokenizer)) for batch in data)
         return data
 
@@ -143,6 +154,18 @@ class LineageTrainer:
 
 def _load(source: str | Path) -> PreTrainedModel:
     return AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
+
+
+def _mix(run: Run) -> Mapping[str, float]:
+    mixes = {
+        Fault.FORGETTING: {domain: 1.0 for domain in run.mix if domain != "prose"},
+        Fault.WRONG_DATA: {"prose": 1.0},
+    }
+    return mixes.get(run.fault, run.mix)
+
+
+def _has_markers(run: Run) -> bool:
+    return run.adds_tokens and run.fault is not Fault.UNSEEN_TOKENS
 
 
 def _learning_rate(run: Run, step: int) -> float:
