@@ -157,10 +157,24 @@ def _pretrained_runs(learning_rate: float) -> Iterator[Run]:
     yield from (lora_tokens.spoiled(Fault.FROZEN_TOKENS), tokens.spoiled(Fault.UNSEEN_TOKENS))
 
 
+_PRETRAINED = {"EleutherAI/pythia-70m": 1e-5, "distilbert/distilgpt2": 5e-5}
+_FIRST_FRESH_SEED = 8
+
+
+def lineage(model: str, seed: int) -> Lineage:
+    """``model`` is ``tiny``, or the last part of a pretrained model's name."""
+    repo = next((name for name in _PRETRAINED if name.endswith(f"/{model}")), None)
+    runs = _pretrained_runs(_PRETRAINED[repo]) if repo else _tiny_runs()
+    return Lineage(f"{model}-{seed}", seed, tuple(runs), repo, tuning=seed < _FIRST_FRESH_SEED)
+
+
 LINEAGES = (
-    *(Lineage(f"tiny-{seed}", seed, tuple(_tiny_runs()), tuning=seed < 2) for seed in range(6)),
-    Lineage("pythia-70m", 6, tuple(_pretrained_runs(1e-5)), "EleutherAI/pythia-70m"),
-    Lineage("distilgpt2", 7, tuple(_pretrained_runs(5e-5)), "distilbert/distilgpt2"),
+    lineage("tiny", 0),
+    lineage("distilgpt2", 7),
+    lineage("tiny", 8),
+    lineage("tiny", 9),
+    lineage("pythia-70m", 10),
+    lineage("distilgpt2", 11),
 )
 
 PUBLIC_DECODERS = (
