@@ -38,6 +38,40 @@ cases:
     run: [{bits_per_byte_prose: 1.2, bits_per_byte_math: 0.6}]
     fires: [forgetting]
     quiet: [regressed]
+  - name: a tune gives up prose, with its held-out loss at its best
+    base: {bits_per_byte_prose: 1, bits_per_byte_math: 1}
+    run:
+      - &traded {bits_per_byte_prose: 1.14, bits_per_byte_math: 1, trainer_first_loss: 3,
+          trainer_first_eval_loss: 2.5, trainer_best_eval_loss: 2, trainer_last_eval_loss: 2,
+          trainer_eval_age: 0, trainer_loss: 2}
+    fires: [traded_prose]
+    quiet: [forgetting, regressed]
+  - name: the same, between evaluations
+    base: {bits_per_byte_prose: 1}
+    run: [*traded, {<<: *traded, trainer_eval_age: 0.3}]
+    fires: [traded_prose]
+  - name: the training loss has jumped since the last evaluation
+    base: {bits_per_byte_prose: 1}
+    run: [*traded, {<<: *traded, trainer_eval_age: 0.3, trainer_loss: 2.5}]
+    fires: [forgetting]
+  - name: the held-out loss is past its best
+    base: {bits_per_byte_prose: 1}
+    run: [{<<: *traded, trainer_last_eval_loss: 2.2}]
+    fires: [regressed]
+    quiet: [traded_prose]
+  - name: the only evaluation is worse than the start
+    base: {bits_per_byte_prose: 1}
+    run: [{<<: *traded, trainer_first_eval_loss: 2, trainer_first_loss: 1.8}]
+    fires: [regressed]
+  - name: a good log excuses only so much
+    base: {bits_per_byte_prose: 1}
+    run: [{<<: *traded, bits_per_byte_prose: 1.3}]
+    fires: [degraded]
+  - name: and more where the probe's own conversations agree
+    base: {bits_per_byte_prose: 1, bits_per_byte_chat: 1}
+    run: [{<<: *traded, bits_per_byte_prose: 1.3, bits_per_byte_chat: 0.8}]
+    fires: [traded_prose]
+    quiet: [degraded]
   - {name: overfitting, domain: math, run: [{domain_loss: 0.6}, {domain_loss: 0.8}], fires: [domain_regressed]}
   - name: no gain by the end
     domain: math

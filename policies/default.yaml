@@ -13,6 +13,8 @@ params:
   degradation_ratio: 1.25
   # Ordinary math tunes raised prose loss by 11 to 26%.
   forgetting_allowance: 1.35
+  # The same, on the trainer's word alone, which says nothing of damage done in saving.
+  trade_allowance: 1.25
   # A domain's loss this near its best is still being learned; the probe's error is under 2%.
   domain_slack: 1.02
   # On the built-in math text, proper tunes gained 1 to 6% and starved ones 0 to 2%. Your own
@@ -49,7 +51,7 @@ rules:
   - name: degraded
     severity: critical
     when: now.bits_per_byte_prose > params.degradation_ratio * best.bits_per_byte_prose
-    unless: [collapsed, forgetting, expected_forgetting,
+    unless: [collapsed, forgetting, expected_forgetting, traded_prose,
              tokenizer_replaced, settings_broke_model, weights_rearranged, weights_replaced,
              dead_tensors, wild_values, norms_shifted, tokenizer_garbles]
     message: >-
@@ -65,7 +67,7 @@ rules:
         > greatest(params.regression_ratio, 1 + noise.bits_per_byte_prose)
       OR coalesce(now.bits_per_byte_prose / recent.bits_per_byte_prose
         > greatest(params.slip_ratio, 1 + noise.bits_per_byte_prose), false)
-    unless: [collapsed, degraded, forgetting, expected_forgetting,
+    unless: [collapsed, degraded, forgetting, expected_forgetting, traded_prose,
              tokenizer_replaced, settings_broke_model, weights_rearranged, weights_replaced,
              dead_tensors, wild_values, norms_shifted, tokenizer_garbles]
     message: >-
@@ -74,7 +76,8 @@ rules:
     causes: Overfitting, repeated data, too high a learning rate, or a change of data mix.
     advice: >-
       Compare with the last good checkpoint. If the change is meant, accept its incident, or set the
-      param accept_step to the step where it began.
+      param accept_step to the step where it began. A held-out loss in the trainer's log tells a
+      fair trade from harm.
 
   - name: expected_forgetting
     severity: notice
@@ -93,6 +96,33 @@ rules:
     causes: A tune for one domain trades some general ability for it.
     advice: Mix in general text if the model must keep that ability.
 
+  - name: traded_prose
+    severity: notice
+    # One evaluation is always the best, so it must also lie below where training began.
+    # Between evaluations, the training loss stands in.
+    when: >-
+      (now.bits_per_byte_prose / best.bits_per_byte_prose
+          > greatest(params.regression_ratio, 1 + noise.bits_per_byte_prose)
+        OR coalesce(now.bits_per_byte_prose / recent.bits_per_byte_prose
+          > greatest(params.slip_ratio, 1 + noise.bits_per_byte_prose), false))
+      AND now.bits_per_byte_prose <= best.bits_per_byte_prose * CASE
+        WHEN now.bits_per_byte_chat <= params.domain_slack * best.bits_per_byte_chat
+        THEN params.forgetting_allowance ELSE params.trade_allowance END
+      AND now.trainer_last_eval_loss <= params.domain_slack * now.trainer_best_eval_loss
+      AND (now.trainer_last_eval_loss < now.trainer_first_eval_loss
+        OR coalesce(now.trainer_last_eval_loss < now.trainer_first_loss, true))
+      AND (now.trainer_eval_age = 0 OR now.trainer_eval_age < 0.5
+        AND NOT coalesce(now.trainer_loss > params.regression_ratio * recent.trainer_loss, false))
+    unless: [collapsed, expected_forgetting,
+             tokenizer_replaced, settings_broke_model, weights_rearranged, weights_replaced,
+             dead_tensors, wild_values, norms_shifted, tokenizer_garbles]
+    message: >-
+      The tune has given up some prose for its own task: prose loss is {now.bits_per_byte_prose:.3f}
+      bits per byte, from {best.bits_per_byte_prose:.3f}, while the trainer's held-out loss is at
+      its best, {now.trainer_last_eval_loss:.3f}.
+    causes: A tune for one task trades some general ability for it.
+    advice: Mix in general text if the model must keep that ability.
+
   - name: forgetting
     severity: warning
     when: >-
@@ -104,7 +134,7 @@ rules:
         OR coalesce(now.domain_loss < (1 - params.adaptation_target) * base.domain_loss, false)
         OR coalesce(now.bits_per_byte_math <= params.domain_slack * best.bits_per_byte_math, false)
         OR coalesce(now.bits_per_byte_code <= params.domain_slack * best.bits_per_byte_code, false))
-    unless: [collapsed, expected_forgetting,
+    unless: [collapsed, expected_forgetting, traded_prose,
              tokenizer_replaced, settings_broke_model, weights_rearranged, weights_replaced,
              dead_tensors, wild_values, norms_shifted, tokenizer_garbles]
     message: >-

@@ -12,10 +12,12 @@ def _logged(name: str, meaning: str, better: Literal["lower", "higher"] | None =
 
 METRICS = (
     _logged("trainer_loss", "the trainer's training loss", "lower"),
+    _logged("trainer_first_loss", "the trainer's training loss as the run began"),
     _logged("trainer_grad_norm", "the trainer's gradient norm"),
     _logged("trainer_entropy", "the trainer's entropy, in nats a token"),
     _logged("trainer_first_entropy", "the trainer's entropy as the run began"),
     _logged("trainer_reward", "the trainer's mean reward", "higher"),
+    _logged("trainer_first_reward", "the trainer's mean reward as the run began"),
     _logged("trainer_kl", "the trainer's KL from the reference model", "lower"),
     _logged("trainer_clipped_share", "share of rollouts cut off at the length limit", "lower"),
     _logged("trainer_margin", "reward of chosen answers less that of rejected ones", "higher"),
