@@ -161,7 +161,7 @@ def _part_with_weights(folder: Folder) -> Folder | None:
 
 
 def _only_file(folder: Folder) -> str:
-    names = [name for name in checkpoints_in(folder, "") if name is not None]
+    names = [name for name in checkpoints_in(folder) if name is not None]
     refuse_unsupported(folder.name, names or [*folder.files, *folder.folders])
     if len(names) > 1:
         raise NotFoundError(

@@ -10,7 +10,9 @@ from screener.checkpoints.matrices import find_embeddings
 from screener.checkpoints.provenance import read_progress
 from screener.checkpoints.tokenizers.loading import has_tokenizer, load_vocabulary
 from screener.core.errors import CorruptError, UnreadableError
+from screener.sources.conventions import side_folders
 from screener.sources.files import Folder
+from screener.sources.trainers import refuse_unreadable
 
 _CONFIG = "config.json"
 
@@ -24,6 +26,7 @@ def open_checkpoint(
     output_tensor: str | None = None,
 ) -> Checkpoint:
     """``base`` opens the base model, and is called only if something has to be borrowed from it."""
+    refuse_unreadable(folder)
     base = cache(base)
     weights = open_weights(folder, file, base)
     config_folder = next((f for f in _places(folder, base) if _CONFIG in f.files), None)
@@ -57,6 +60,6 @@ def open_checkpoint(
 
 def _places(folder: Folder, base: Callable[[], Folder | None]) -> Iterator[Folder]:
     """Where a config or a tokenizer may be, the nearest first."""
-    yield from folder.with_parents()
+    yield from side_folders(folder)
     if (base_folder := base()) is not None:
-        yield from base_folder.with_parents()
+        yield from side_folders(base_folder)

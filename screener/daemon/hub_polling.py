@@ -6,10 +6,10 @@ from dataclasses import replace
 from datetime import datetime
 
 from screener.core.errors import GoneError, NotFoundError, SourceUnavailableError, UnreadableError
+from screener.daemon.config import Entry
 from screener.daemon.polling import Poller
 from screener.db import queue, watched
 from screener.db.watched import Listing
-from screener.sources.discovery import Scan
 from screener.sources.hub import orgs
 
 log = logging.getLogger(__name__)
@@ -21,9 +21,21 @@ Refs = dict[str, Listing]
 """One repo's listings by ref, with the default branch under the empty name."""
 
 
+def heads_of(entry: Entry) -> list[orgs.RepoHead]:
+    if entry.org is None:
+        return [orgs.head_of(str(entry.repo))]
+    heads = orgs.list_org(entry.org, entry.include, entry.exclude)
+    if not (heads or entry.include or entry.exclude):
+        raise NotFoundError(
+            f"The Hub lists no models of {entry.org}. Check the name, and HF_TOKEN if they "
+            "are private."
+        )
+    return heads
+
+
 class HubPoller(Poller):
     def _look(self) -> None:
-        heads = {head.id: head for head in self._heads()}
+        heads = {head.id: head for head in heads_of(self.watch.entry)}
         with self._database.reading() as connection:
             listings = watched.listings(connection, self.watch.key)
         known: defaultdict[str, Refs] = defaultdict(dict)
@@ -45,18 +57,6 @@ class HubPoller(Poller):
         if failure:
             raise failure
 
-    def _heads(self) -> list[orgs.RepoHead]:
-        entry = self.watch.entry
-        if entry.org is None:
-            return [orgs.head_of(str(entry.repo))]
-        heads = orgs.list_org(entry.org, entry.include, entry.exclude)
-        if not (heads or entry.include or entry.exclude):
-            raise NotFoundError(
-                f"The Hub lists no models of {entry.org}. Check the name, and HF_TOKEN if they "
-                "are private."
-            )
-        return heads
-
     def _worth_a_visit(self, heads: dict[str, orgs.RepoHead], listings: list[Listing]) -> list[str]:
         """Every repo that moved, and within the budget those that waited longest for a check.
 
@@ -77,7 +77,7 @@ class HubPoller(Poller):
             if before and before.commit == head.commit and not before.retry:
                 default = before
             else:
-                default = replace(default, skipped=self._scan(default, head.modified_at).skipped)
+                default = self._scan(default, head.modified_at)
             if self.watch.entry.branches:
                 self._visit_refs(head, known)
         except (UnreadableError, GoneError) as error:
@@ -100,9 +100,10 @@ class HubPoller(Poller):
             if ref not in known or known[ref].commit != commit:
                 self._scan(Listing(head.id, ref, commit))
 
-    def _scan(self, listing: Listing, committed_at: datetime | None = None) -> Scan:
+    def _scan(self, listing: Listing, committed_at: datetime | None = None) -> Listing:
         source, repo, ref = self.watch.key, listing.repo, listing.ref or None
         scan = orgs.checkpoints_at(repo, ref, listing.commit, self.watch.entry.max_size)
+        listing = replace(listing, skipped=scan.skipped, refused=scan.notices)
         if committed_at:
             dated = [replace(each, modified_at=committed_at) for each in scan.sightings]
             scan = replace(scan, sightings=dated)
@@ -110,11 +111,11 @@ class HubPoller(Poller):
             known = queue.held(connection, source, repo, ref)
             has_news = self._store(connection, scan, known)
             if ref:
-                watched.save_listing(connection, source, replace(listing, skipped=scan.skipped))
+                watched.save_listing(connection, source, listing)
         self._on_progress()
         if has_news:
             self._on_news()
-        return scan
+        return listing
 
     def _forget(self, listings: list[Listing]) -> None:
         source = self.watch.key

@@ -29,9 +29,12 @@ from screener.db.queue import Job, State
 from screener.judge.entry import BaseRef, Entry
 from screener.measure.assembly import unreadable
 from screener.measure.measurement import Measurement
-from screener.measure.measurer import Measures, current_fingerprint
+from screener.measure.measurer import Measures
 from screener.screening.ledger import Progress
 from screener.screening.screener import Screener
+from screener.sources.conventions import awaits_marker
+from screener.sources.folders import open_folder
+from screener.sources.identity import fingerprint
 
 log = logging.getLogger(__name__)
 T = TypeVar("T")
@@ -110,7 +113,7 @@ class JobRunner:
             )
             return _stand_in(job, watch, job.reason)
         if job.location.source == "dir":
-            self._wait_for_writer(job)
+            self._wait_for_writer(job, watch)
         screener = self._screeners.get(watch.key) or self._screeners.setdefault(
             watch.key,
             Screener(self._database, self._measurer, watch.plan, self._stop, self._retries),
@@ -134,10 +137,13 @@ class JobRunner:
         if self._now() < moment:
             raise _NotYetError(moment, reason)
 
-    def _wait_for_writer(self, job: Job) -> None:
-        with suppress(UnreadableError):  # The measurement will say why.
-            if (current := current_fingerprint(job.location)) != job.fingerprint:
+    def _wait_for_writer(self, job: Job, watch: Watch) -> None:
+        # If it cannot be opened, the measurement will say why.
+        with suppress(UnreadableError), open_folder(job.location) as folder:
+            if (current := fingerprint(folder, job.location.file)) != job.fingerprint:
                 job.fingerprint, job.changed_at, job.complete = current, self._now(), False
+            if awaits_marker(folder):
+                self._wait_until_at_rest(job, watch)
         if not (job.complete or self._eager):
             self._not_before(last_write(job, self._now()) + QUIET, None)
 

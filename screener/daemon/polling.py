@@ -5,6 +5,7 @@ import threading
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import replace
 from datetime import datetime
 from pathlib import PurePosixPath
 
@@ -114,8 +115,8 @@ class FolderPoller(Poller):
         self._scanner = self._scanner or DirectoryScanner(
             str(entry.dir), entry.include, entry.exclude
         )
-        scan = _to_screen(self._scanner.scan(), entry.max_size, self._database.clock.now())
-        listing = Listing(skipped=scan.skipped)
+        scan = to_screen(self._scanner.scan(), entry.max_size, self._database.clock.now())
+        listing = Listing(skipped=scan.skipped, refused=scan.notices)
         with self._database.transaction() as connection:
             has_news = self._store(connection, scan, queue.held(connection, source))
             if listing != self._skipped:
@@ -132,7 +133,7 @@ def _is_news(sighting: Sighting, fingerprint: str, was_complete: bool) -> bool:
     return sighting.fingerprint != fingerprint or (sighting.complete and not was_complete)
 
 
-def _to_screen(scan: Scan, cap: int | None, now: datetime) -> Scan:
+def to_screen(scan: Scan, cap: int | None, now: datetime) -> Scan:
     """The scan without what cannot be queued, and with the checkpoints that could not be listed."""
     unlisted = {sighting.location.name: sighting for sighting in _unlisted_checkpoints(scan, now)}
     skipped = {printable(name): why for name, why in scan.skipped.items() if name not in unlisted}
@@ -145,7 +146,7 @@ def _to_screen(scan: Scan, cap: int | None, now: datetime) -> Scan:
             skipped[printable(location.name)] = "Its path is not valid UTF-8. Rename it."
         else:
             kept.append(sighting)
-    return Scan(kept, skipped)
+    return replace(scan, sightings=kept, skipped=skipped)
 
 
 def _unlisted_checkpoints(scan: Scan, now: datetime) -> Iterator[Sighting]:

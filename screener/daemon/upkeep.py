@@ -15,7 +15,7 @@ from screener.db.watched import SourceStatus
 from screener.screening.ledger import Progress
 
 _GONE_KEPT = timedelta(days=7)
-_KINDS = ("unreadable", "no_base", "behind", "stalled")
+_KINDS = ("unreadable", "no_base", "behind", "stalled", "layout")
 
 
 def review(database: Database, watches: Sequence[Watch]) -> bool:
@@ -42,6 +42,7 @@ def review(database: Database, watches: Sequence[Watch]) -> bool:
             found = [
                 *_source_problems(watch, statuses[watch.key], connection.now, was_behind),
                 *_stalls(connection, watch, runs),
+                *_refusals(connection, watch),
             ]
             problems |= {key: (problem, watch.route) for key, problem in found}
     routes = {watch.route.source: watch.route for watch in watches}
@@ -115,6 +116,13 @@ def _stalls(
                 f"{name} has saved no checkpoint for {spell_duration(limit)}, and has not "
                 "finished. Check that its job is still running.",
             )
+
+
+def _refusals(connection: Connection, watch: Watch) -> Iterator[tuple[str, str]]:
+    """An org holds models of every kind, so its refusals are left to ``status``."""
+    for listing in () if watch.entry.org else watched.listings(connection, watch.key):
+        for run, notice in listing.refused.items():
+            yield f"layout:{watch.key}:{run}", notice
 
 
 def _lasted(since: datetime | None, now: datetime, limit: timedelta) -> bool:

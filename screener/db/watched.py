@@ -20,6 +20,8 @@ class Listing:
     commit: str = ""
     retry: bool = False
     skipped: Mapping[str, str] = field(default_factory=dict)
+    refused: Mapping[str, str] = field(default_factory=dict)
+    """The runs whose layout cannot be read, each with its notice."""
 
 
 @dataclass(frozen=True)
@@ -94,20 +96,21 @@ def mark_failing(connection: Connection, source: str, problem: str) -> None:
 def listings(connection: Connection, source: str) -> list[Listing]:
     """Those that were checked longest ago come first."""
     rows = connection.execute(
-        "SELECT repo, ref, commit, retry, skipped FROM listings WHERE source = ? "
+        "SELECT repo, ref, commit, retry, skipped, refused FROM listings WHERE source = ? "
         "ORDER BY checked_at",
         [source],
     ).fetchall()
-    return [Listing(row[0], row[1], row[2], row[3], json.loads(row[4])) for row in rows]
+    return [Listing(row[0], row[1], row[2], row[3], *map(json.loads, row[4:])) for row in rows]
 
 
 def save_listing(connection: Connection, source: str, listing: Listing) -> None:
     forget_listing(connection, source, listing)
     connection.execute(
-        "INSERT INTO listings VALUES (?, ?, ?, ?, ?, ?, ?)",
+        "INSERT INTO listings VALUES (?, ?, ?, ?, ?, ?, ?, ?)",
         [
             *(source, listing.repo, listing.ref, listing.commit),
-            *(to_stored(connection.now), listing.retry, json.dumps(dict(listing.skipped))),
+            *(to_stored(connection.now), listing.retry),
+            *(json.dumps(dict(names)) for names in (listing.skipped, listing.refused)),
         ],
     )
 
@@ -147,7 +150,7 @@ def remarks(connection: Connection) -> list[Remark]:
             FROM queue WHERE reason IS NOT NULL
             UNION ALL
             SELECT source, key, 'skipped', value->>'$', checked_at
-            FROM listings, json_each(skipped)
+            FROM listings, json_each(json_merge_patch(skipped, refused))
         ) AS noted JOIN sources USING (source) WHERE active
         ORDER BY list_position(['set_aside', 'waiting', 'skipped', 'gone'], state), noted_at DESC
         """

@@ -2,19 +2,33 @@
 
 import re
 from collections.abc import Iterator
+from itertools import islice
 
 from screener.sources.files import File, Folder
-from screener.sources.steps import is_save
+from screener.sources.steps import is_inside_run, is_save
+from screener.sources.trainers import (
+    JOINT_FILES,
+    SECOND_FORM,
+    SIDE_FOLDERS,
+    TRAINING_STATE,
+    may_hold_weights,
+    save_of,
+    why_ignored,
+)
 
-_WEIGHTS = re.compile(r".*\.(safetensors|bin|pth?|ckpt|gguf|distcp|index\.json)|(__\d+)?\.metadata")
+_WEIGHTS = re.compile(
+    r".*\.(safetensors|bin|pth?|pth\.(lora|adapter(_v2)?)|ckpt|gguf|distcp|index\.json)"
+    r"|(__\d+)?\.metadata"
+)
 _WHOLE_FOLDER = re.compile(
     r"""
       (pytorch_|adapter_)?model(_\d|_fsdp.*|_rank\d+|\.(fp|bf)\d\d)?\.(safetensors|bin)
     | adapter_model\.pt
     | .*-\d+-of-\d+\.(safetensors|bin) | .*\.(safetensors|bin)\.index\.json
     | consolidated(\.\d+)?\.(pth|safetensors)
-    | .*\.distcp | .*_model_states\.pt
-    """,
+    | .*_model_states\.pt |
+    """
+    + JOINT_FILES,
     re.X,
 )
 _TRAINING_STATE = re.compile(
@@ -27,11 +41,15 @@ _TRAINING_STATE = re.compile(
 )
 _TEMPORARY = re.compile(r"\..*|(tmp|temp)[-_]?(checkpoint|ckpt).*|.*[-_.](tmp|temp)(\.\w+)?")
 _SHARD = re.compile(r"(.*)-(\d{1,6})-of-(\d{1,6})(\.\w+)")
+_RANK = re.compile(r"model_world_size_(\d{1,6})_rank_\d+\.pt")
 _PARTS = re.compile(r"sharded|pytorch_model_fsdp(_\d+)?|pytorch_model_\d+|mp_rank_[\d_]+")
 _DEEPSPEED_TAG = re.compile(r"global_step\d+|checkpoint")
 _NEVER_SEARCHED = frozenset({"__pycache__", "node_modules", "site-packages", "wandb"})
 # Beside a model, these hold a copy of it in another format or one of its auxiliary modules.
 _ACCESSORY = re.compile(r"original|consolidated|onnx|openvino|coreml|metal|\d+_[A-Z]\w+")
+_UNFINISHED = "hidden or temporary"
+_ALONE = (".gguf", ".ckpt", ".pt", ".pth", ".safetensors", ".lora", ".adapter", ".adapter_v2")
+_POINTER_BYTES = 100
 
 CONFIGS = re.compile(r"(adapter_)?config\.json|params\.json")
 TOKENIZERS = re.compile(
@@ -41,32 +59,70 @@ TOKENIZERS = re.compile(
 SIDE_FILES = re.compile(
     r"(generation|tokenizer|quantize|quant)_config\.json|(added_tokens|special_tokens_map)\.json"
     r"|merges\.txt|chat_template\.(jinja|json)"
+    r"|(run_config|model_config|hyperparameters)\.yaml|(fsdp_config|lora_train_meta)\.json"
 )
 _LAST_WRITTEN = re.compile(r"trainer_state\.json|random_states_\d+\.pkl|\.metadata|latest")
 
 
-def checkpoints_in(folder: Folder, folder_name: str) -> list[str | None]:
+def checkpoints_in(folder: Folder) -> list[str | None]:
     """Each file that is a checkpoint by itself, after None if the folder as a whole is one."""
+    if (save := save_of(folder, None)) and save.layout.export:
+        return [None]
     names = [name for name in sorted(folder.files) if _holds_weights(name)]
-    if _is_whole(folder, folder_name, names):
+    if _is_whole(folder, names):
         return [None, *(name for name in names if _stands_alone(name, (".gguf", ".ckpt")))]
-    suffixes = (".gguf", ".ckpt", ".pt", ".pth", ".safetensors")
-    alone: list[str | None] = [name for name in names if _stands_alone(name, suffixes)]
+    alone: list[str | None] = [name for name in names if _stands_alone(name, _ALONE)]
     # A save that died before its weights is the very thing to report.
-    begun = is_save(folder_name) and any(CONFIGS.fullmatch(name) for name in folder.files)
+    begun = is_save(folder.leaf) and any(CONFIGS.fullmatch(name) for name in folder.files)
     return alone or ([None] if begun and not folder.folders else [])
 
 
-def folders_to_search(folder: Folder, folder_name: str, is_checkpoint: bool) -> list[str]:
-    if is_checkpoint and (is_save(folder_name) or folder_name.endswith(".ckpt")):
-        return []
-    return [
-        name
-        for name in sorted(folder.folders)
-        if not (name in _NEVER_SEARCHED or _TEMPORARY.fullmatch(name))
-        and not (is_checkpoint and (_ACCESSORY.fullmatch(name) or _PARTS.fullmatch(name)))
-        and not (is_checkpoint and _DEEPSPEED_TAG.fullmatch(name) and _is_trainers(folder))
-    ]
+def subfolders_of(folder: Folder, is_checkpoint: bool) -> dict[str, str | None]:
+    """Each with why it is not searched: None if it is, and empty if it is part of a checkpoint."""
+    save = save_of(folder, None) if is_checkpoint else None
+    is_closed = is_checkpoint and (_is_one_save(folder) or bool(save))
+
+    def why_not(name: str) -> str | None:
+        path = folder.path / name
+        if why := why_ignored(path, beside_weights=is_checkpoint):
+            return why
+        if _TEMPORARY.fullmatch(name):
+            return _UNFINISHED
+        if name in _NEVER_SEARCHED:
+            return "never searched"
+        if not is_checkpoint or may_hold_weights(path):
+            return None
+        if _PARTS.fullmatch(name) or (is_part(name) and (is_closed or _is_trainers(folder))):
+            return ""
+        if _ACCESSORY.fullmatch(name):
+            return SECOND_FORM
+        if is_closed:
+            return "" if name in SIDE_FOLDERS else "inside a checkpoint"
+        return None
+
+    return {name: why_not(name) for name in sorted(folder.folders)}
+
+
+def unused_files(folder: Folder, held: list[str | None]) -> dict[str, str]:
+    """Those that look like weights but are part of no checkpoint, each with the reason."""
+    used = {name for file in held for name in weights_of(folder, file)}
+    return {
+        name: _why_no_weights(name) or "part of no checkpoint"
+        for name in sorted(folder.files.keys() - used)
+        if _WEIGHTS.fullmatch(name)
+    }
+
+
+def side_folders(folder: Folder) -> Iterator[Folder]:
+    """Where a checkpoint's config and tokenizer may be, the nearest first."""
+    for holder in folder.with_parents():
+        yield holder
+        if holder is folder or is_inside_run(holder.path):
+            yield from own_sides(holder)
+
+
+def own_sides(folder: Folder) -> list[Folder]:
+    return [folder.folders[name] for name in SIDE_FOLDERS if name in folder.folders]
 
 
 def weights_of(folder: Folder, file: str | None) -> dict[str, File]:
@@ -90,21 +146,35 @@ def is_part(folder_name: str) -> bool:
     return bool(_PARTS.fullmatch(folder_name) or _DEEPSPEED_TAG.fullmatch(folder_name))
 
 
-def last_written(folder: Folder, folder_name: str) -> Iterator[File]:
+def last_written(folder: Folder) -> list[File]:
     """The files that this folder's writer leaves once everything else is on disk."""
+    if (save := save_of(folder, None)) and (name := save.layout.marker or save.layout.pointer):
+        holders = islice(folder.with_parents(), save.depth + 1 + bool(save.layout.pointer))
+        return [holder.files[name] for holder in holders if name in holder.files]
     # Under Trainer, the markers of DeepSpeed and FSDP come earlier than its own.
-    under_trainer = folder_name.startswith("checkpoint-") or "training_args.bin" in folder.files
-    for name, file in folder.files.items():
-        if _LAST_WRITTEN.fullmatch(name) and (name == "trainer_state.json" or not under_trainer):
-            yield file
-    if folder.parent and folder_name.startswith(("global_step", "iter_")):
-        for name in ("latest", "latest_checkpointed_iteration.txt"):
-            if name in folder.parent.files:
-                yield folder.parent.files[name]
+    under_trainer = "training_args.bin" in folder.files
+    return [
+        file
+        for name, file in folder.files.items()
+        if _LAST_WRITTEN.fullmatch(name) and (name == "trainer_state.json" or not under_trainer)
+    ]
+
+
+def awaits_marker(folder: Folder) -> bool:
+    """Whether a writer that always says when a save is whole has yet to say so of this one."""
+    if not ((save := save_of(folder, None)) and save.layout.awaited):
+        return False
+    markers = last_written(folder)
+    if save.layout.pointer is None:
+        return not markers
+    named = (each.read(0, min(each.size, _POINTER_BYTES)).strip() for each in markers)
+    return not any(step.isdigit() and int(step) >= (save.step or 0) for step in named)
 
 
 def has_every_shard(names: list[str]) -> bool:
-    """Whether each ``-of-N`` series has its N files, and an index has a series."""
+    """Whether each series of N shards or ranks has its N files, and an index has a series."""
+    if ranks := list(filter(None, map(_RANK.fullmatch, names))):
+        return len(ranks) >= int(ranks[0][1])
     series: dict[tuple[str, int, str], int] = {}
     for shard in filter(None, map(_SHARD.fullmatch, names)):
         key = shard[1], int(shard[3]), shard[4]
@@ -118,21 +188,30 @@ def has_every_shard(names: list[str]) -> bool:
 def _holds_weights(name: str) -> bool:
     if name == ".metadata":
         return True
-    ignored = _TRAINING_STATE.fullmatch(name) and not name.endswith("_optim_states.pt")
-    return bool(_WEIGHTS.fullmatch(name)) and not ignored and not _TEMPORARY.fullmatch(name)
+    return bool(_WEIGHTS.fullmatch(name)) and not _why_no_weights(name)
+
+
+def _why_no_weights(name: str) -> str | None:
+    if _TRAINING_STATE.fullmatch(name) and not name.endswith("_optim_states.pt"):
+        return TRAINING_STATE
+    return _UNFINISHED if _TEMPORARY.fullmatch(name) else why_ignored(name)
+
+
+def _is_one_save(folder: Folder) -> bool:
+    return is_save(folder.leaf) or folder.leaf.endswith(".ckpt")
 
 
 def _is_trainers(folder: Folder) -> bool:
     return "trainer_state.json" in folder.files
 
 
-def _is_whole(folder: Folder, folder_name: str, weights: list[str]) -> bool:
+def _is_whole(folder: Folder, weights: list[str]) -> bool:
     if any(_WHOLE_FOLDER.fullmatch(name) for name in weights):
         return True
     if any(_PARTS.fullmatch(name) for name in folder.folders):
         return True
     # Elsewhere, DeepSpeed's tagged folders are the run's checkpoints.
-    owns_tags = is_save(folder_name) or folder_name.endswith(".ckpt") or _is_trainers(folder)
+    owns_tags = _is_one_save(folder) or _is_trainers(folder)
     return owns_tags and sum(bool(_DEEPSPEED_TAG.fullmatch(name)) for name in folder.folders) == 1
 
 

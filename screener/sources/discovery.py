@@ -1,15 +1,19 @@
-"""What a look at a source finds, on disk or on the Hub."""
+"""What a look at a source finds, on a disk, in a bucket or on the Hub."""
 
 import re
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import datetime
 from fnmatch import fnmatchcase
+from pathlib import PurePath
 
 from screener.core.errors import ScreenerError, SourceUnavailableError
 from screener.core.location import Location
 from screener.core.order import position_of
+from screener.core.text import printable
 from screener.sources.files import Folder
+from screener.sources.steps import place
+from screener.sources.trainers import Save, save_of
 
 # Trainer sorts its keys, so the step comes before the log, which runs to megabytes.
 _STATE_HEAD_BYTES = 4096
@@ -26,6 +30,8 @@ class Sighting:
     """The writer's last file is there. Many writers leave none, so False only means unknown."""
     size_bytes: int
     """Of the weights."""
+    save: Save | None = None
+    """Where the table of trainers knows it."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +40,29 @@ class Scan:
     """Run by run, oldest first."""
     skipped: Mapping[str, str] = field(default_factory=dict)
     """What could not be looked at, by name, with the reason."""
+    refused: Sequence[Sighting] = ()
+    """Saves in a layout that cannot be read."""
+    ignored: Mapping[str, str] = field(default_factory=dict)
+    """What is not worth screening, by name, with the reason. Only if the scan was asked for it."""
+
+    @property
+    def latest_refused(self) -> list[Sighting]:
+        """One for each run."""
+        return list({each.location.run_key: each for each in self.refused}.values())
+
+    @property
+    def notices(self) -> dict[str, str]:
+        """For each run that cannot be read, by name: its layout, and the way to export it."""
+        return {
+            printable(each.location.run): str(each.save.layout.refusal(each.location.run))
+            for each in self.latest_refused
+            if each.save
+        }
+
+    @property
+    def locations(self) -> list[Location]:
+        """One save of a refused run is among them, so that it is reported and not passed over."""
+        return [each.location for each in (*self.sightings, *self.latest_refused)]
 
 
 def in_run_order(sightings: Iterable[Sighting]) -> list[Sighting]:
@@ -55,6 +84,12 @@ def names_in(path: str) -> list[str]:
     """What a pattern is tried on: each name in a relative path, and each leading part of it."""
     parts = path.strip("/").split("/")
     return [*parts, *("/".join(parts[:end]) for end in range(2, len(parts) + 1))]
+
+
+def standing(folder: Folder, file: str | None) -> tuple[PurePath, int, int | None]:
+    """The run, stage and step, as the names give them or else Trainer's state."""
+    run, stage, step = place(folder.path, file, save_of(folder, file))
+    return run, stage, recorded_step(folder) if step is None and file is None else step
 
 
 def recorded_step(folder: Folder) -> int | None:

@@ -4,7 +4,7 @@ import io
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from datetime import datetime
-from pathlib import Path
+from pathlib import Path, PurePath
 from typing import IO
 
 from screener.core.errors import CorruptError
@@ -74,6 +74,8 @@ class Folder(ABC):
 
     name: str
     """As people see it, for messages."""
+    path: PurePath
+    """Within its disk, bucket or repo."""
     coverage: Coverage
     on_disk = False
     on_hub = False
@@ -90,6 +92,18 @@ class Folder(ABC):
     @abstractmethod
     def parent(self) -> "Folder | None":
         """The enclosing folder, as far up as a run's shared config and tokenizer may be."""
+
+    @property
+    def leaf(self) -> str:
+        return self.path.name
+
+    @property
+    def names(self) -> list[str]:
+        return [*self.files, *self.folders]
+
+    def child(self, name: str) -> "Folder":
+        """A subfolder that is known to be there. Where it can, it spares this one's listing."""
+        return self.folders[name]
 
     @property
     def bytes_read(self) -> int:

@@ -5,7 +5,14 @@ import json
 import re
 from collections.abc import Iterable
 
-from screener.sources.conventions import CONFIGS, SIDE_FILES, TOKENIZERS, weights_of
+from screener.sources.conventions import (
+    CONFIGS,
+    SIDE_FILES,
+    TOKENIZERS,
+    own_sides,
+    side_folders,
+    weights_of,
+)
 from screener.sources.files import File, Folder
 
 
@@ -32,14 +39,15 @@ def files_of(folder: Folder, file: str | None) -> list[File]:
 
 
 def own_files(folder: Folder, companions: list[File]) -> list[File]:
-    return [file for file in companions if file is folder.files.get(file.name)]
+    holders = [folder, *own_sides(folder)]
+    return [file for file in companions if any(file is at.files.get(file.name) for at in holders)]
 
 
 def companions_of(folder: Folder) -> list[File]:
     """The config and tokenizer files, each from the nearest folder that has one."""
     found = _matching(folder, SIDE_FILES)
     for kind in (CONFIGS, TOKENIZERS):
-        for holder in folder.with_parents():
+        for holder in side_folders(folder):
             if files := _matching(holder, kind):
                 found += files + _matching(holder, SIDE_FILES)
                 break

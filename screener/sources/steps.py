@@ -1,7 +1,9 @@
 """What a name says about a checkpoint's run and its place in it."""
 
 import re
-from pathlib import PurePosixPath
+from pathlib import PurePath
+
+from screener.sources.trainers import Save, is_within_save
 
 # In order of trust: "epoch=3-step=900" is step 900. Twelve digits keep a step within a BIGINT.
 _COUNTERS = [
@@ -53,13 +55,17 @@ def is_save(folder_name: str) -> bool:
     return bool(_ROLE.fullmatch(folder_name) and _MILESTONE.search(folder_name))
 
 
-def is_inside_run(folder_name: str) -> bool:
-    """Whether the run's root, where shared files lie, is still above a folder of this name."""
-    return folder_name in _COLLECTIONS or is_save(folder_name)
+def is_inside_run(folder: PurePath) -> bool:
+    """Whether the run's root, where shared files lie, is still above this folder."""
+    return folder.name in _COLLECTIONS or is_save(folder.name) or is_within_save(folder)
 
 
-def place(folder: PurePosixPath, file: str | None) -> tuple[PurePosixPath, int, int | None]:
+def place(
+    folder: PurePath, file: str | None, save: Save | None = None
+) -> tuple[PurePath, int, int | None]:
     """The run, stage and step of a folder, or of one weights file in it."""
+    if save is not None:
+        return save.holder.parent if save.holder.name in _COLLECTIONS else save.holder, 0, save.step
     if folder.name in _INNER and is_save(folder.parent.name):
         folder = folder.parent
     stage, step = 0, None
@@ -70,7 +76,7 @@ def place(folder: PurePosixPath, file: str | None) -> tuple[PurePosixPath, int, 
         folder = folder.parent
     if file is None:
         return folder, stage, step
-    series, own_stage, own_step = _split_file_name(PurePosixPath(file).stem)
+    series, own_stage, own_step = _split_file_name(PurePath(file).stem)
     run = folder if _ROLE.fullmatch(series) else folder / (series if own_step is not None else file)
     return (run, stage, step) if own_step is None else (run, own_stage, own_step)
 

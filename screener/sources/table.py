@@ -17,8 +17,8 @@ class Source(Protocol):
 
     def scanner(
         self, target: str, include: Sequence[str], exclude: Sequence[str]
-    ) -> Callable[[], Scan]:
-        """Each call of it lists every checkpoint below the target, as cheaply as it can."""
+    ) -> Callable[..., Scan]:
+        """A ``Scanner.scan``. Each call lists all below the target, as cheaply as it can."""
 
     def open_folder(self, location: Location) -> AbstractContextManager[Folder]: ...
 

@@ -213,6 +213,7 @@ ORDER BY id;
 
 ALTER TABLE run_progress DROP COLUMN stale;
 ALTER TABLE run_progress DROP COLUMN ended;
+ALTER TABLE listings ADD COLUMN refused JSON DEFAULT '{}';  -- run: why its layout is not read
 
 DROP TABLE temp.moves;
 DROP TABLE temp.watchers;

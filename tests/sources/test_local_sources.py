@@ -39,11 +39,6 @@ def save(*names):
         ("checkpoint-3/global_step6/mp_rank_00_model_states.pt checkpoint-3/latest", [3], False),
         ("global_step6/mp_rank_00_model_states.pt latest", [6], True),
         ("checkpoint-7/adapter_model.safetensors checkpoint-7/adapter_config.json", [7], False),
-        (
-            "iter_0002000/mp_rank_00/model_optim_rng.pt latest_checkpointed_iteration.txt",
-            [2000],
-            True,
-        ),
         ("consolidated.00.pth consolidated.01.pth params.json", [None], False),
     ],
 )

@@ -1,10 +1,11 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Option
+from typer import Exit, Option
 
 from screener.cli import options
 from screener.core.settings import Settings
+from screener.reports.formats import Format
 
 
 @options.takes_settings
@@ -26,6 +27,10 @@ def watch(
     once: Annotated[
         bool, Option("--once", help="Screen what is there, send what is due, and exit.")
     ] = False,
+    dry_run: Annotated[
+        bool, Option("--dry-run", help="List what would be screened and ignored, and exit.")
+    ] = False,
+    output: Annotated[Format, Option("--format", help="How to print a dry run.")] = Format.TABLE,
     retry: Annotated[
         bool, Option("--retry", help="Try again the checkpoints that failed or were set aside.")
     ] = False,
@@ -50,4 +55,10 @@ def watch(
     given = {**settings, "watch": sources, "every": every, "scheduler": scheduler}
     given |= {"listen": listen, "log_format": log_format, "database": given.pop("db", None)}
     given["resources"] = (device := given.pop("device", None)) and {"device": device}
-    launch(configure(config, given), once=once, retry=retry)
+    if not dry_run:
+        launch(configure(config, given), once=once, retry=retry)
+        return
+    from screener.daemon.dry_run import show_dry_run
+
+    if not show_dry_run(configure(config, given), output):
+        raise Exit(options.ExitCode.UNREADABLE)

@@ -1,28 +1,16 @@
 """Finds checkpoints on the Hub: an org's repos, a repo's branches, a commit's folders."""
 
-from collections.abc import Iterator, Sequence
-from datetime import UTC, datetime
-from pathlib import PurePosixPath
+from collections.abc import Sequence
+from dataclasses import replace
 
 from screener.core.location import Location
-from screener.sources.conventions import (
-    checkpoints_in,
-    folders_to_search,
-    has_every_shard,
-    weights_of,
-)
-from screener.sources.discovery import (
-    Scan,
-    Sighting,
-    in_run_order,
-    is_wanted,
-    matches,
-    recorded_step,
-)
+from screener.sources.discovery import Scan, is_wanted, matches, recorded_step
+from screener.sources.files import Folder
 from screener.sources.hub.api import RepoHead, head_of, models_of, refs_of, title_of
 from screener.sources.hub.repo_files import HubFolder
-from screener.sources.identity import fingerprint
+from screener.sources.scanning import Scanner
 from screener.sources.steps import is_save, parse_step, place, pushed_step
+from screener.sources.trainers import save_of
 
 __all__ = ["Commit", "RepoHead", "checkpoints_at", "head_of", "list_org", "list_refs"]
 
@@ -46,20 +34,23 @@ def list_refs(repo: str, patterns: Sequence[str]) -> dict[str, str]:
     return {name: refs[name] for name in sorted(refs, key=order) if matches([name], patterns)}
 
 
-def checkpoints_at(repo: str, ref: str | None, commit: str, max_bytes: int | None = None) -> Scan:
+def checkpoints_at(
+    repo: str, ref: str | None, commit: str, max_bytes: int | None = None, *, explain: bool = False
+) -> Scan:
     """What one commit holds, for one listing. It gives no dates, so each sighting is dated now."""
     pinned = Commit(repo, ref, commit)
-    sightings, skipped = [], {}
-    for each in in_run_order(pinned.sightings()):
+    scan = CommitScanner(pinned, pinned.root).scan(explain=explain)
+    sightings, skipped = [], dict(scan.skipped)
+    for each in scan.sightings:
         if max_bytes is not None and each.size_bytes > max_bytes:
             skipped[each.location.name] = (
                 f"Its weights are {each.size_bytes:,} bytes, past the size cap of {max_bytes:,}."
             )
         else:
             sightings.append(each)
-    if not sightings and not skipped:
+    if not (sightings or skipped or scan.refused):
         skipped[pinned.root.name] = "It holds no weights in a format that screener reads."
-    return Scan(sightings, skipped)
+    return replace(scan, sightings=sightings, skipped=skipped)
 
 
 class Commit:
@@ -68,28 +59,10 @@ class Commit:
         self._repo = repo
         self._ref = ref
         self._commit = commit
-        self._seen_at = datetime.now(UTC)
 
-    def sightings(self, inside: str = "") -> Iterator[Sighting]:
-        if (folder := self.root.find(inside)) is None:
-            return
-        name = inside.rpartition("/")[2]
-        held = checkpoints_in(folder, name)
-        for file in held:
-            weights = weights_of(folder, file)
-            yield Sighting(
-                location=self.locate(folder, inside, file),
-                fingerprint=fingerprint(folder, file),
-                modified_at=self._seen_at,
-                # A commit is atomic, but one upload may take several.
-                complete=has_every_shard(list(weights)),
-                size_bytes=sum(each.size for each in weights.values()),
-            )
-        for inner in folders_to_search(folder, name, None in held):
-            yield from self.sightings(f"{inside}/{inner}".lstrip("/"))
-
-    def locate(self, folder: HubFolder, inside: str, file: str | None) -> Location:
-        within, stage, step = place(PurePosixPath(inside), file)
+    def locate(self, folder: Folder, file: str | None) -> Location:
+        inside = "/".join(folder.path.parts)
+        within, stage, step = place(folder.path, file, save_of(folder, file))
         if step is None:
             stage, step = parse_step(self._ref or "")
         if step is None and file is None:
@@ -112,3 +85,17 @@ class Commit:
             stage=stage,
             step=step,
         )
+
+
+class CommitScanner(Scanner):
+    def __init__(
+        self, commit: Commit, top: Folder, include: Sequence[str] = (), exclude: Sequence[str] = ()
+    ) -> None:
+        super().__init__(include, exclude)
+        self._commit, self._top = commit, top
+
+    def _begin(self) -> Folder:
+        return self._top
+
+    def _locate(self, folder: Folder, file: str | None) -> Location:
+        return self._commit.locate(folder, file)

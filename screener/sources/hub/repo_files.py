@@ -6,7 +6,7 @@ from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
-from pathlib import Path
+from pathlib import Path, PurePath
 
 from cachetools import LRUCache
 from huggingface_hub import constants
@@ -104,6 +104,7 @@ class HubFolder(Folder):
     name: str
     coverage: Coverage
     parent: "HubFolder | None" = None
+    path: PurePath = field(default_factory=PurePath)
     files: dict[str, HubFile] = field(default_factory=dict)
     folders: dict[str, "HubFolder"] = field(default_factory=dict)
 
@@ -116,7 +117,7 @@ class HubFolder(Folder):
             for inner in folders:
                 if inner not in folder.folders:
                     shown = f"{folder.name}{':' if folder is root else '/'}{inner}"
-                    folder.folders[inner] = cls(shown, root.coverage, folder)
+                    folder.folders[inner] = cls(shown, root.coverage, folder, folder.path / inner)
                 folder = folder.folders[inner]
             folder.files[name] = HubFile(repo, commit, entry, root.coverage)
         return root

@@ -2,18 +2,18 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
-from itertools import compress
+from typing import Any
 from urllib.parse import unquote
 
 from screener.core.errors import GoneError, NotFoundError
 from screener.core.location import Location
 from screener.core.text import did_you_mean
 from screener.sources.conventions import checkpoints_in
-from screener.sources.discovery import Scan, in_run_order, is_wanted, names_in
+from screener.sources.discovery import Scan
 from screener.sources.files import Folder
 from screener.sources.hub.api import head_of
 from screener.sources.hub.names import parse_url
-from screener.sources.hub.orgs import Commit
+from screener.sources.hub.orgs import Commit, CommitScanner
 
 
 def find(target: str, whole_run: bool) -> list[Location]:
@@ -21,21 +21,19 @@ def find(target: str, whole_run: bool) -> list[Location]:
     commit, inside = _pinned(target)
     above, _, name = inside.rpartition("/")
     if (holder := commit.root.find(above)) and name in holder.files:
-        return [commit.locate(holder, above, name)]
+        return [commit.locate(holder, name)]
     if (folder := commit.root.find(inside)) is None:
         hint = did_you_mean(name, [*holder.folders, *holder.files]) if holder else ""
         raise NotFoundError(f"{commit.root.name} has no {inside}.{hint or ' Check the name.'}")
-    found = [] if None in checkpoints_in(folder, name) else in_run_order(commit.sightings(inside))
-    return [each.location for each in found] or [commit.locate(folder, inside, None)]
+    found = [] if None in checkpoints_in(folder) else CommitScanner(commit, folder).scan().locations
+    return found or [commit.locate(folder, None)]
 
 
-def scanner(target: str, include: Sequence[str], exclude: Sequence[str]) -> Callable[[], Scan]:
-    def scan() -> Scan:
+def scanner(target: str, include: Sequence[str], exclude: Sequence[str]) -> Callable[..., Scan]:
+    def scan(**how: Any) -> Scan:
         commit, inside = _pinned(target)
-        found = in_run_order(commit.sightings(inside))
-        paths = (f"{s.location.subfolder[len(inside) :]}/{s.location.file or ''}" for s in found)
-        wanted = (is_wanted(names_in(path), include, exclude) for path in paths)
-        return Scan(list(compress(found, wanted)))
+        folder = commit.root.find(inside)
+        return CommitScanner(commit, folder, include, exclude).scan(**how) if folder else Scan(())
 
     return scan
 

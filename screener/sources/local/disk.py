@@ -135,6 +135,7 @@ class LocalFolder(Folder):
     """Listed on first use. Only regular files and folders are seen, through links or not."""
 
     on_disk = True
+    path: Path
 
     def __init__(self, path: Path, name: str, coverage: Coverage | None = None) -> None:
         self.path = path
@@ -195,7 +196,7 @@ class _Ancestor(LocalFolder):
 
     @cached_property
     def parent(self) -> Folder | None:
-        return self._folder.parent if is_inside_run(self.path.name) else None
+        return self._folder.parent if is_inside_run(self.path) else None
 
 
 @lru_cache(maxsize=4096)

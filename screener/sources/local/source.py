@@ -32,16 +32,16 @@ def find(target: str, whole_run: bool) -> list[Location]:
         return [locate(local_folder(Path(target).parent), folder.path.name)]
     if not stat.S_ISDIR(mode):
         raise UnsupportedError(f"{target} is a pipe or a device. Give a folder or a weights file.")
-    if not whole_run and None in checkpoints_in(folder, folder.path.name):
+    if not whole_run and None in checkpoints_in(folder):
         return [locate(folder, None)]
     scan = DirectoryScanner(target).scan()
     # What could not be searched is kept, so that it is reported as unreadable and not passed over.
     unsearched = [locate(local_folder(name), None) for name in scan.skipped]
     # With nothing recognised, the format readers can best say what the folder lacks.
-    return [each.location for each in scan.sightings] + unsearched or [locate(folder, None)]
+    return scan.locations + unsearched or [locate(folder, None)]
 
 
-def scanner(target: str, include: Sequence[str], exclude: Sequence[str]) -> Callable[[], Scan]:
+def scanner(target: str, include: Sequence[str], exclude: Sequence[str]) -> Callable[..., Scan]:
     return DirectoryScanner(target, include, exclude).scan
 
 

@@ -1,0 +1,198 @@
+"""Finds the checkpoints below a folder, once or again and again, wherever the folder is."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field
+from datetime import UTC, datetime
+from pathlib import PurePath
+from typing import Any
+
+from screener.core.errors import GoneError, NotFoundError, ScreenerError, TransientError
+from screener.core.location import Location
+from screener.sources.conventions import (
+    checkpoints_in,
+    has_every_shard,
+    last_written,
+    subfolders_of,
+    unused_files,
+    weights_of,
+)
+from screener.sources.discovery import Scan, Sighting, in_run_order, is_wanted, names_in
+from screener.sources.files import File, Folder
+from screener.sources.identity import companions_of, fingerprint, own_files
+from screener.sources.trainers import SECOND_FORM, save_of
+
+_DEEPEST = 12  # Lightning under a dated sweep folder, the deepest layout known, needs 8.
+_EXCLUDED = "left out by include or exclude"
+
+
+@dataclass(slots=True)
+class Survey:
+    """What one folder held."""
+
+    sightings: Sequence[Sighting]
+    subfolders: Sequence[str]
+    links: Collection[str] = ()
+    proof: Any = None
+    """The source's own, by which it tells whether all this still holds."""
+
+
+@dataclass
+class _Pass:
+    top: PurePath
+    expected: Mapping[str, str]
+    ignored: dict[str, str] | None
+    surveys: dict[str, Survey] = field(default_factory=dict)
+    skipped: dict[str, str] = field(default_factory=dict)
+
+
+class Scanner(ABC):
+    """A source says where to begin, and which folders need not be listed again."""
+
+    def __init__(self, include: Sequence[str], exclude: Sequence[str]) -> None:
+        self._include = [pattern.rstrip("/") for pattern in include]
+        self._exclude = [pattern.rstrip("/") for pattern in exclude]
+        self._surveys: dict[str, Survey] = {}
+        """From the last scan, by path."""
+
+    def scan(self, expected: Mapping[str, str] | None = None, *, explain: bool = False) -> Scan:
+        """``expected`` gives fingerprints by place. What was seen otherwise is listed again."""
+        top = self._begin()
+        self._pass = _Pass(top.path, expected or {}, {} if explain else None)
+        try:
+            self._visit(top, 0)
+        except GoneError as error:
+            raise NotFoundError(f"There is no folder {top.name}. Check the path.") from error
+        self._surveys = self._pass.surveys
+        found = [each for survey in self._surveys.values() for each in survey.sightings]
+        repeats = {each.location.name: SECOND_FORM for each in _second_forms(found)}
+        found = in_run_order(each for each in found if each.location.name not in repeats)
+        return Scan(
+            [each for each in found if not _is_refused(each)],
+            self._pass.skipped,
+            [each for each in found if _is_refused(each)],
+            (self._pass.ignored or {}) | repeats if explain else {},
+        )
+
+    @abstractmethod
+    def _begin(self) -> Folder:
+        """The top folder, as it is now."""
+
+    @abstractmethod
+    def _locate(self, folder: Folder, file: str | None) -> Location: ...
+
+    def _holds(self, survey: Survey) -> bool:
+        return False
+
+    def _follows(self, link: str) -> bool:
+        return True
+
+    def _survey(self, folder: Folder) -> Survey:
+        held = checkpoints_in(folder)
+        wanted = [file for file in held if self._wants(folder.path / (file or ""), self._include)]
+        subfolders = subfolders_of(folder, None in held)
+        for name, why in subfolders.items():
+            if why is None and self._exclude and not self._wants(folder.path / name, ()):
+                subfolders[name] = _EXCLUDED
+        if (ignored := self._pass.ignored) is not None:
+            reasons = {f"{name}/": why for name, why in subfolders.items() if why}
+            reasons |= unused_files(folder, held)
+            reasons |= {file or "": _EXCLUDED for file in held if file not in wanted}
+            ignored |= {f"{folder.name}/{name}": why for name, why in reasons.items()}
+        return Survey(
+            [self._sight(folder, file) for file in wanted],
+            [name for name, why in subfolders.items() if why is None],
+        )
+
+    def _visit(self, folder: Folder, depth: int) -> None:
+        path = str(folder.path)
+        survey = self._pass.surveys[path] = self._still_valid(path) or self._survey(folder)
+        due = []
+        for name in survey.subfolders:
+            inner = f"{path.rstrip('/')}/{name}"
+            if name in survey.links and not self._follows(inner):
+                continue
+            known = self._surveys.get(inner)
+            if known and not known.subfolders and self._still_valid(inner):
+                self._pass.surveys[inner] = known  # The usual case, kept free of allocations.
+            else:
+                due.append(name)
+        for child in self._children(folder, due):
+            self._descend(child, depth + 1)
+
+    def _children(self, folder: Folder, names: list[str]) -> Iterable[Folder]:
+        return map(folder.child, names)
+
+    def _descend(self, folder: Folder, depth: int) -> None:
+        if depth > _DEEPEST:
+            self._pass.skipped[folder.name] = f"It lies more than {_DEEPEST} folders down."
+            return
+        try:
+            self._visit(folder, depth)
+        except GoneError:
+            pass
+        except ScreenerError as error:
+            if not folder.on_disk and isinstance(error, TransientError):
+                raise  # Or an outage would pass for a deletion.
+            self._pass.skipped[folder.name] = str(error)
+
+    def _still_valid(self, path: str) -> Survey | None:
+        known, expected = self._surveys.get(path), self._pass.expected
+        if known is None or not self._holds(known):
+            return None
+        for each in known.sightings if expected else ():
+            if expected.get(each.location.key, each.fingerprint) != each.fingerprint:
+                return None
+        return known
+
+    def _wants(self, path: PurePath, include: Sequence[str]) -> bool:
+        if not include and not self._exclude:
+            return True
+        names = names_in("/".join(path.relative_to(self._pass.top).parts) or path.name)
+        return is_wanted(names, include, self._exclude)
+
+    def _sight(self, folder: Folder, file: str | None) -> Sighting:
+        weights, own = weights_of(folder, file), own_files(folder, companions_of(folder))
+        saved_at = max(_times([*weights.values(), *own]), default=datetime.now(UTC))
+        # An older marker was left by an earlier save into the same folder.
+        weights_at = max(_times(weights.values()), default=saved_at)
+        markers = [] if file else [each for each in last_written(folder) if each.size]
+        # A commit needs no marker, since it is atomic. But one upload may take several.
+        marked = folder.on_hub or any(at >= weights_at for at in _times(markers))
+        return Sighting(
+            location=self._locate(folder, file),
+            fingerprint=fingerprint(folder, file),
+            modified_at=saved_at,
+            complete=marked and has_every_shard(list(weights)),
+            size_bytes=sum(each.size for each in weights.values()),
+            save=save_of(folder, file),
+        )
+
+
+def _times(files: Iterable[File]) -> Iterator[datetime]:
+    return (file.modified_at for file in files if file.modified_at)
+
+
+def _is_refused(sighting: Sighting) -> bool:
+    return bool(sighting.save and sighting.save.layout.export)
+
+
+def _second_forms(found: list[Sighting]) -> Iterator[Sighting]:
+    """Those that repeat a step which another gives in a better form."""
+    steps: dict[tuple[PurePath, int | None], list[tuple[bool, int, Sighting]]] = {}
+    mirrors = []
+    for each in found:
+        if save := each.save:
+            steps.setdefault((save.holder, save.step), []).append(
+                (_is_refused(each), save.form, each)
+            )
+            if save.layout.mirror and each.location.file == save.layout.mirror:
+                mirrors.append(each)
+    for forms in steps.values():
+        if len(forms) > 1:
+            best = min(forms, key=lambda form: form[:2])
+            yield from (form[2] for form in forms if form[:2] > best[:2])
+    for mirror in mirrors:
+        run = (s for s in found if s.location.root == mirror.location.root and s is not mirror)
+        if any(s.location.step is not None and s.modified_at >= mirror.modified_at for s in run):
+            yield mirror
