@@ -12,6 +12,7 @@ if TYPE_CHECKING:
     from screener.core.verdicts import Severity, Verdict
     from screener.diffing.changes import Diff
     from screener.judge.judgement import Finding, Result
+    from screener.ranking.recommendation import Recommendation
     from screener.ranking.standings import Agreement, Leaderboard, Standing
 
 __all__ = [
@@ -19,6 +20,7 @@ __all__ = [
     "Diff",
     "Finding",
     "Leaderboard",
+    "Recommendation",
     "Result",
     "ScreenerError",
     "Severity",

@@ -45,6 +45,7 @@ def rank(
     max_size: str | None = None,
     by: str | None = None,
     top: int | None = None,
+    budget: str | None = None,
     scores: PathArgument | None = None,
     score_name: str | None = None,
     scheduler: str | None = None,
@@ -65,7 +66,9 @@ def rank(
         listed(targets), listed(org), listed(include), listed(exclude), listed(branches), max_bytes
     )
     real = None if scores is None else load_scores(at_home(scores), score_name)
-    return build_leaderboard(selection, settings, by=by, top=top, scores=real, scheduler=scheduler)
+    return build_leaderboard(
+        selection, settings, by=by, top=top, budget=budget, scores=real, scheduler=scheduler
+    )
 
 
 def history(

@@ -39,7 +39,7 @@ DepthOption = Annotated[
     Depth | None,
     Option(
         "--depth",
-        help="How much of each checkpoint to read. Default: probe; for rank, what --by needs.",
+        help="How much of each checkpoint to read. Default: probe, or what rank's --by needs.",
     ),
 ]
 PolicyOption = Annotated[

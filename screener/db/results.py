@@ -77,6 +77,12 @@ def graver(connection: Connection, ids: Collection[int]) -> dict[int, Result]:
 def history(
     connection: Connection, run_keys: Sequence[str] | None = None, limit: int | None = None
 ) -> list[Result]:
+    return load(connection, history_ids(connection, run_keys, limit))
+
+
+def history_ids(
+    connection: Connection, run_keys: Sequence[str] | None = None, limit: int | None = None
+) -> list[int]:
     """In run and step order: one result for each save and recipe, by the greatest authority.
 
     ``limit`` keeps a run's last steps or, with no run, the results screened most recently.
@@ -92,7 +98,7 @@ def history(
             ORDER BY {recency} DESC, screened_at DESC, id DESC LIMIT $2
         ) ORDER BY run_key, position, screened_at, id
     """
-    return load(connection, select_ids(connection, query, run_keys, limit))
+    return select_ids(connection, query, run_keys, limit)
 
 
 def run_keys(connection: Connection, name: str) -> list[str]:
@@ -128,7 +134,19 @@ def _runs(connection: Connection, source: str, *values: str) -> list[Run]:
     ]
 
 
-def domains(connection: Connection) -> list[str]:
+def domains_declared(connection: Connection, ids: Collection[int]) -> dict[int, str | None]:
+    """By id, the domain that each of these was judged for."""
+    query = f"SELECT id, domain FROM judgements WHERE {among('id', ids)}"
+    return dict(connection.execute(query).fetchall())
+
+
+def check_domain(connection: Connection, domain: str | None) -> None:
+    if domain and domain not in (known := _domains(connection)):
+        hint = did_you_mean(domain, known) or f" Screen with --domain {domain} first."
+        raise UsageError(f"Nothing is stored for the domain {domain!r}.{hint}")
+
+
+def _domains(connection: Connection) -> list[str]:
     """Those for which any loss or gap is stored."""
     query = """
         SELECT DISTINCT regexp_extract(metric, '^(?:bits_per_byte|gap)_(.+?)(?:_centered)?$', 1)

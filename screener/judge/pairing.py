@@ -14,7 +14,7 @@ STANDARD_ERRORS = 2
 ROUNDING = 0.002
 """How far another device or precision may move a loss."""
 
-_FEWEST_SHARED = 3
+FEWEST_SHARED = 3
 # Of independent normal values, the second largest of a window's reversals is about one standard
 # deviation. The largest is left out, so that one spike does not hide the next.
 _REVERSALS = 3
@@ -76,7 +76,7 @@ def _passages(measurement: Measurement, name: str) -> _Passages:
 
 def _pair(ours: _Passages, theirs: _Passages) -> Pairing | None:
     shared = [(*ours[passage], *theirs[passage]) for passage in ours if passage in theirs]
-    if len(shared) < _FEWEST_SHARED:
+    if len(shared) < FEWEST_SHARED:
         return None
     # The sums over all passages, and then with each left out in turn, for a jackknife.
     whole = [sum(column) for column in zip(*shared, strict=True)]

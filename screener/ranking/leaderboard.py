@@ -1,9 +1,10 @@
 """Builds a leaderboard from start to finish."""
 
 import logging
-from collections import Counter
-from collections.abc import Iterator
-from dataclasses import replace
+import math
+from collections import Counter, defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 
 from screener.core.depth import Depth
 from screener.core.errors import UsageError
@@ -13,22 +14,38 @@ from screener.core.verdicts import Verdict
 from screener.db.overview import MAX_CHARTED_RUNS, RunHistory, history_of
 from screener.db.results import graver, runs_of
 from screener.judge.judgement import Result
-from screener.measure.metrics import catalog
 from screener.measure.metrics.definition import Metric
 from screener.measure.recipe import Recipe
 from screener.ranking.agreement import agreement
+from screener.ranking.budget import ORG_BUDGET, Budget, likeliest_first, parse_parameters
+from screener.ranking.defaults import GAP, LOSS, default_metrics, metric_named
 from screener.ranking.field import Field, Selection, find_field, screen_field
-from screener.ranking.ordering import change_from, order
+from screener.ranking.notes import notes_on
+from screener.ranking.ordering import Graver, order, why_unfit
+from screener.ranking.recommendation import Recommendation
 from screener.ranking.scores import Scores
-from screener.ranking.standings import Leaderboard, Standing
+from screener.ranking.shipping import change_from, recommend
+from screener.ranking.standings import PAST_BUDGET, Leaderboard, Standing
 from screener.screening.one_off import OneOff, open_one_off
 
 log = logging.getLogger(__name__)
 
-DEFAULT_DOMAIN = "math"
 # Samples hide each other's round trips. At other depths two overlap a download with a product.
 _AT_ONCE = {Depth.SAMPLE: 6}
 _AT_ONCE_OTHERWISE = 2
+
+
+@dataclass(frozen=True)
+class _Passes:
+    """Everything is read at one depth, and then some may be probed."""
+
+    first: OneOff
+    probing: OneOff
+    at_once: int
+
+    def base_of(self, result: Result) -> Result | None:
+        one_off = self.probing if result.owner == self.probing.plan.ledger.owner else self.first
+        return one_off.screener.base_of(result.measurement)[1].result
 
 
 def build_leaderboard(
@@ -37,130 +54,192 @@ def build_leaderboard(
     *,
     by: str | None = None,
     top: int | None = None,
+    budget: str | None = None,
     scores: Scores | None = None,
     scheduler: str | None = None,
 ) -> Leaderboard:
-    """The default depth is what ``by`` needs."""
+    """By loss, unless ``by`` names a metric or the depth is too shallow for one."""
     if not (selection.targets or selection.orgs):
         raise UsageError("There is nothing to rank. Name some checkpoints, or pass --org.")
     if (selection.branches or selection.max_bytes) and not selection.orgs:
         raise UsageError("--branches and --max-size need --org. Pick a repo of it with --include.")
     if top is not None and top < 1:
         raise UsageError(f"--top is {top}. Give 1 or more.")
-    domain = settings.get("domain") or DEFAULT_DOMAIN
-    name = by or f"gap_{domain}"
-    needs = (catalog.lookup(name) or _unknown(name, catalog.expand())).depth
-    enough = needs if needs.reaches(Depth.EMBEDDINGS) and not top else Depth.EMBEDDINGS
-    depth = settings.get("depth") or enough
+    needs = metric_named(by).depth if by else Depth.PROBE
+    probes_an_org = bool(selection.orgs) and (settings.get("depth") or needs) == Depth.PROBE
+    allowed = _budget(budget, top, probes_an_org)
+    depth = _first_depth(settings.get("depth"), needs, allowed)
 
-    with open_one_off(settings | {"depth": depth}, scheduler=scheduler) as one_off:
-        probing = one_off.under(settings | {"depth": Depth.PROBE}) if top else one_off
-        recipe = one_off.plan.recipe
-        metric = _metric(name, probing.plan.recipe, chosen=by is not None)
-        at_once = getattr(one_off.measurer, "slots", _AT_ONCE.get(recipe.depth, _AT_ONCE_OTHERWISE))
+    with open_one_off(settings | {"depth": depth}, scheduler=scheduler) as first:
+        probing = first.under(settings | {"depth": Depth.PROBE}) if allowed else first
+        metric = _metric(by, settings, probing.plan.recipe)
+        depth = first.plan.recipe.depth
+        at_once = getattr(first.measurer, "slots", _AT_ONCE.get(depth, _AT_ONCE_OTHERWISE))
         if not at_once:
             raise UsageError(f"The scheduler {scheduler} has no workers. Start some first.")
+        passes = _Passes(first, probing, at_once)
+        gap = _gap(settings.get("domain"), first.plan.recipe)
 
-        field = find_field(selection, one_off)
-        results = screen_field(list(field.entrants.values()), one_off, at_once)
-        probed = {}
-        if top:
-            shallow = recipe.depth.reaches(metric.depth)
-            first = metric if shallow else _metric(f"gap_{domain}", recipe, chosen=False)
-            probed = _probe_leaders(field, results, first, top, probing, at_once)
+        field = find_field(selection, first)
+        results = screen_field(list(field.entrants.values()), first, at_once)
+        probed = _probe(field, results, metric, gap, allowed, passes) if allowed else {}
+        everyone = [*(results | probed).values(), *field.unreadable]
+        worse, runs = _stored_views(everyone, first)
         standings = [
-            _with_base(standing, metric, probing if _key(standing) in probed else one_off)
-            for standing in order([*(results | probed).values(), *field.unreadable], metric)
+            _with_base(standing, passes.base_of(standing.result))
+            for standing in order(everyone, metric or default_metrics(everyone, {}), worse)
         ]
-        standings, runs = _with_stored_views(standings, one_off)
+        recommendations = tuple(_recommendations(standings, worse, passes))
 
-    loss = f"bits_per_byte_{domain}"
-    standings = list(_scored(standings, scores) if scores else _scored_by_loss(standings, loss))
-    tested = [name, f"gap_{domain}", f"gap_{domain}_centered", loss]
-    has_scores = scores or any(standing.score is not None for standing in standings)
+    notes = list(notes_on(standings))
+    if allowed:
+        passed_over = {s.key for s in standings if not (s.key in probed or why_unfit(s))}
+        standings = [
+            replace(s, unranked=PAST_BUDGET)
+            if s.key in passed_over and s.result.metrics.get(s.metric) is None
+            else s
+            for s in standings
+        ]
+        notes.insert(0, _budget_note(allowed, len(probed), len(passed_over)))
+    standings, scored_by = _scored(standings, scores, LOSS + gap.removeprefix(GAP))
+    tested = [*([by] if by else []), gap, f"{gap}_centered"]
     return Leaderboard(
-        metric.name,
+        standings[0].metric if standings else (metric.name if metric else f"{LOSS}prose"),
         tuple(standings),
         dict(sorted(field.skipped.items())),
-        tuple(agreement(standings, [m for m in tested if scores or m != loss])),
-        (scores.name if scores else f"−{loss}") if has_scores else None,
+        tuple(agreement(standings, tested)),
+        scored_by,
         runs,
+        recommendations,
+        tuple(notes),
     )
 
 
-def _metric(name: str, recipe: Recipe, *, chosen: bool) -> Metric:
-    metric = next((metric for metric in recipe.metrics if metric.name == name), None)
-    if metric is None and not chosen:
-        raise UsageError(f"There is no {name}. Pass --domain-tokens for that domain, or --by.")
-    metric = metric or _unknown(name, recipe.metrics)
-    if not recipe.depth.reaches(metric.depth):
-        raise UsageError(f"{name} needs --depth {metric.depth}, or --top to probe the leaders.")
-    return metric
+def _budget(typed: str | None, top: int | None, probes_an_org: bool) -> Budget | None:
+    """None if everything is read at one depth."""
+    if typed is not None:
+        return Budget(parse_parameters(typed), top or math.inf)
+    if top:
+        return Budget(top=top)
+    return Budget(ORG_BUDGET) if probes_an_org else None
 
 
-def _unknown(name: str, known: list[Metric]) -> Metric:
-    hint = did_you_mean(name, (metric.name for metric in known))
-    raise UsageError(f"There is no metric {name!r}.{hint or ' docs/metrics.md lists them.'}")
+def _first_depth(given: str | None, needs: Depth, budget: Budget | None) -> str:
+    depth = given or (needs if needs.reaches(Depth.EMBEDDINGS) else Depth.EMBEDDINGS)
+    return Depth.EMBEDDINGS if budget and depth == Depth.PROBE else depth
 
 
-def _probe_leaders(
+def _metric(by: str | None, settings: Settings, recipe: Recipe) -> Metric | None:
+    """None leaves it to each run: chat for chat models, and prose for the rest."""
+    known = {metric.name: metric for metric in recipe.metrics}
+    domain, own_texts = settings.get("domain"), list(settings.get("reference_text") or ())
+    if by:
+        if by not in known:
+            hint = did_you_mean(by, known) or " docs/metrics.md lists them."
+            raise UsageError(f"There is no metric {by!r}.{hint}")
+        if not recipe.depth.reaches(needs := known[by].depth):
+            raise UsageError(f"{by} needs --depth {needs}, or --top to probe the likeliest.")
+        return known[by]
+    if settings.get("depth") not in (None, Depth.PROBE):
+        name, remedy = GAP + (domain or "math"), "--domain-tokens"
+    elif domain or len(own_texts) == 1:
+        name, remedy = LOSS + (domain or own_texts[0]), "--reference-text"
+    elif own_texts:
+        raise UsageError(f"Pass --domain to say which text to rank by: {name_some(own_texts)}.")
+    else:
+        return None
+    if name not in known:
+        raise UsageError(f"There is no {name}. Pass {remedy} for that domain, or --by.")
+    return known[name]
+
+
+def _gap(domain: str | None, recipe: Recipe) -> str:
+    return f"{GAP}{domain if domain in recipe.token_domains else 'math'}"
+
+
+def _probe(
     field: Field,
     results: dict[str, Result],
-    metric: Metric,
-    top: int,
-    one_off: OneOff,
-    threads: int,
+    metric: Metric | None,
+    gap: str,
+    budget: Budget,
+    passes: _Passes,
 ) -> dict[str, Result]:
-    """Each group's first ``top``. One that the probe finds broken makes room for the next."""
+    """The leaders, if the first pass can rank them, and else those likeliest to lead."""
+
+    def models_in(result: Result) -> list[Result]:
+        base = passes.first.screener.base_of(result.measurement)[1].result
+        return [result, base] if base else [result]
+
     probed: dict[str, Result] = {}
     while True:
-        places: Counter[str | None] = Counter()
-        due = []
-        for standing in order((results | probed).values(), metric):
-            places[standing.group] += 1
-            if standing.rank and places[standing.group] <= top and _key(standing) not in probed:
-                due.append(field.entrants[_key(standing)])
-        if not due:
+        so_far = (results | probed).values()
+        if metric and passes.first.plan.recipe.depth.reaches(metric.depth):
+            queue = [s for s in order(so_far, metric) if s.rank or s.key in probed]
+        else:
+            queue = likeliest_first([Standing(result, gap) for result in so_far], gap)
+            # What was named goes before what an org's listing gave.
+            queue.sort(key=lambda standing: field.entrants[standing.key].fingerprint is not None)
+        if not (due := budget.choose(queue, probed, models_in)):
             return probed
-        probed |= screen_field(due, one_off, threads)
+        log.info("Probing %d of %d, within %s.", len(probed) + len(due), len(results), budget)
+        probed |= screen_field([field.entrants[key] for key in due], passes.probing, passes.at_once)
 
 
-def _with_stored_views(
-    standings: list[Standing], one_off: OneOff
-) -> tuple[list[Standing], tuple[RunHistory, ...]]:
-    """Adds what others found, and gives the runs to chart as this command sees them."""
-    stored = {s.result.id: s.result.measurement.location.run_key for s in standings if s.result.id}
+def _budget_note(budget: Budget, probed: int, passed_over: int) -> str:
+    more = " Raise it to probe more: nothing is measured twice." if passed_over else ""
+    return f"Probed {probed:,} of {probed + passed_over:,}, within {budget}.{more}"
+
+
+def _stored_views(
+    results: Sequence[Result], one_off: OneOff
+) -> tuple[Graver, tuple[RunHistory, ...]]:
+    """What others found, and the runs to chart as this command sees them."""
+    stored = {result.id: result.measurement.location.run_key for result in results if result.id}
     if not stored:
-        return standings, ()
+        return {}, ()
     long = {key for key, count in Counter(stored.values()).items() if count > 1}
     with one_off.database.reading() as connection:
-        worse = graver(connection, stored)
         runs = [r for r in runs_of(connection, one_off.plan.ledger.owner) if r.run_key in long]
         runs.sort(key=lambda run: run.verdict is Verdict.OK)
         charted = tuple(history_of(connection, run) for run in runs[:MAX_CHARTED_RUNS])
-    return [replace(s, graver=worse.get(s.result.id or 0)) for s in standings], charted
+        return graver(connection, stored), charted
 
 
-def _with_base(standing: Standing, metric: Metric, one_off: OneOff) -> Standing:
-    base = one_off.screener.base_of(standing.result.measurement)[1].result
-    change = change_from(base, standing.result, metric) if base else None
-    return replace(standing, change_from_base=change)
+def _with_base(standing: Standing, base: Result | None) -> Standing:
+    change = base and change_from(base, standing.result, metric_named(standing.metric))
+    return replace(standing, change_from_base=change.amount if change else None)
 
 
-def _scored(standings: list[Standing], scores: Scores) -> Iterator[Standing]:
-    names = scores.match([standing.result.measurement.location for standing in standings])
+def _recommendations(
+    standings: Sequence[Standing], worse: Graver, passes: _Passes
+) -> Iterator[Recommendation]:
+    """The gap is no ground for one."""
+    runs = defaultdict(list)
     for standing in standings:
-        name = names.get(_key(standing))
-        yield replace(standing, score=None if name is None else scores.by_checkpoint[name])
-    if unused := sorted(scores.by_checkpoint.keys() - names.values()):
-        log.warning("These have a score but match no one checkpoint here: %s.", name_some(unused))
+        if not standing.metric.startswith(GAP):
+            runs[standing.result.measurement.location.run_key].append(standing)
+    for run in runs.values():
+        base = passes.base_of(run[0].result)
+        metric = metric_named(run[0].metric)
+        if found := recommend([s.result for s in run], base, metric, graver=worse):
+            yield found
 
 
-def _scored_by_loss(standings: list[Standing], loss: str) -> Iterator[Standing]:
-    for standing in standings:
-        value = standing.result.measurement.readings.get(loss)
-        yield replace(standing, score=None if value is None else -value)
-
-
-def _key(standing: Standing) -> str:
-    return standing.result.measurement.location.key
+def _scored(
+    standings: list[Standing], scores: Scores | None, loss: str
+) -> tuple[list[Standing], str | None]:
+    """With no real scores, any measured loss tests an order that is not itself by a loss."""
+    if scores:
+        names = scores.match([standing.result.measurement.location for standing in standings])
+        if unused := sorted(scores.by_checkpoint.keys() - names.values()):
+            log.warning(
+                "These have a score but match no one checkpoint here: %s.", name_some(unused)
+            )
+        values, name = {key: scores.by_checkpoint[n] for key, n in names.items()}, scores.name
+    else:
+        others = [s.result for s in standings if not s.metric.startswith(LOSS)]
+        by_loss = order(others, metric_named(loss))
+        values, name = {s.key: -s.value for s in by_loss if s.rank and s.value}, f"−{loss}"
+    scored = [replace(standing, score=values.get(standing.key)) for standing in standings]
+    return scored, name if scores or values else None

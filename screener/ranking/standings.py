@@ -2,22 +2,31 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from itertools import groupby
 from typing import Any
 
 from screener.db.overview import RunHistory
 from screener.judge.judgement import Result
+from screener.ranking.recommendation import Recommendation
 
-CAVEAT = "The dispersion gap is triage, not an evaluation: it can misorder models."
+PAST_BUDGET = "not probed: it is past the budget"
 
 
 @dataclass(frozen=True)
 class Standing:
     result: Result
+    metric: str
+    """What its list is ordered by."""
     group: str | None = None
     """The tokenizer family within which it is ranked; None if the metric needs no family."""
     rank: int | None = None
     tied: bool = False
     """Whether another checkpoint shares its rank, being within two standard errors."""
+    value: float | None = None
+    """Of the metric, on the passages that all of its list have read."""
+    stderr: float | None = None
+    """Of the value or, where passages can be paired, of its difference from the leader's."""
+    passages: int = 0
     unranked: str | None = None
     """Why it has no rank."""
     change_from_base: float | None = None
@@ -25,6 +34,14 @@ class Standing:
     """Its real score, with higher better."""
     graver: Result | None = None
     """What a watch entry, or a command with other options, made of it, if that was worse."""
+
+    @property
+    def key(self) -> str:
+        return self.result.measurement.location.key
+
+    @property
+    def probed(self) -> bool:
+        return self.result.probe is not None
 
     @property
     def flagged_by_others(self) -> str | None:
@@ -36,6 +53,10 @@ class Standing:
         return self.result.to_json() | {
             "rank": self.rank,
             "tied": self.tied,
+            "ranked_by": self.metric,
+            "value": self.value,
+            "stderr": self.stderr,
+            "probed": self.probed,
             "unranked": self.unranked,
             "change_from_base": self.change_from_base,
             "score": self.score,
@@ -45,7 +66,7 @@ class Standing:
 
 @dataclass(frozen=True)
 class Agreement:
-    """Spearman's ρ between a metric and the real scores, in one tokenizer family."""
+    """Spearman's ρ between a metric and the real scores, in one tokenizer family or one list."""
 
     family: str | None
     metric: str
@@ -59,8 +80,9 @@ class Agreement:
 @dataclass(frozen=True)
 class Leaderboard:
     metric: str
+    """Of the first list."""
     standings: tuple[Standing, ...]
-    """Group by group, the best first; those with no rank follow their group."""
+    """List by list, the best first; those with no rank follow their list."""
     skipped: Mapping[str, str] = field(default_factory=dict)
     """Repos and folders that gave no checkpoint, with the reason."""
     agreement: tuple[Agreement, ...] = ()
@@ -68,3 +90,10 @@ class Leaderboard:
     """What the real scores are, if there are any."""
     runs: tuple[RunHistory, ...] = ()
     """Some of the runs that have several of the checkpoints, those in trouble first."""
+    recommendations: tuple[Recommendation, ...] = ()
+    notes: tuple[str, ...] = ()
+
+    @property
+    def lists(self) -> list[list[Standing]]:
+        """Ranks and values compare only within one of these."""
+        return [list(each) for _, each in groupby(self.standings, lambda s: (s.metric, s.group))]

@@ -7,14 +7,26 @@ from typing import Any
 
 from screener.core.verdicts import Verdict
 from screener.measure.metrics import catalog
-from screener.measure.metrics.catalog import STDERR
-from screener.ranking.ordering import gap_warnings
-from screener.ranking.standings import CAVEAT, Agreement, Leaderboard, Standing
+from screener.ranking.defaults import GAP, LOSS
+from screener.ranking.recommendation import Recommendation
+from screener.ranking.standings import PAST_BUDGET, Agreement, Leaderboard, Standing
 from screener.reports.formats import Format
 from screener.reports.results import csv_columns, flat_row, print_unchecked
 from screener.reports.tables import Column, print_json, print_note, print_rows
 
-_CSV_KEYS = ("rank", "tied", "unranked", "tokenizer_family", "change_from_base", "score")
+_CSV_KEYS = (
+    "rank",
+    "tied",
+    "unranked",
+    "tokenizer_family",
+    "change_from_base",
+    "score",
+    "ranked_by",
+    "value",
+    "stderr",
+    "probed",
+    "best_of_run",
+)
 _AGREEMENT_COLUMNS = (
     Column("metric"),
     Column("n", number="d"),
@@ -25,20 +37,12 @@ _AGREEMENT_COLUMNS = (
 
 
 def print_leaderboard(board: Leaderboard, output: Format) -> None:
-    results = [standing.result for standing in board.standings]
-    if output is Format.JSON:
-        print_json([standing.to_json() for standing in board.standings])
-    elif output is Format.CSV:
-        rows = [flat_row(s.result) | s.to_json() for s in board.standings]
-        print_rows(rows, [*map(Column, _CSV_KEYS), *csv_columns(results)], output)
+    if output in (Format.JSON, Format.CSV):
+        _print_for_programs(board, output)
     else:
-        shown = [s for s in board.standings if s.result.verdict is not Verdict.UNREADABLE]
-        for index, (_, group) in enumerate(groupby(shown, lambda standing: standing.group)):
-            if index and output is Format.TABLE:
-                print()
-            _print_group(list(group), board.metric, output)
+        _print_tables(board, output)
 
-    unranked = {s.result.checkpoint: s.unranked for s in board.standings if s.unranked}
+    unranked = {s.result.checkpoint: s.unranked for s in board.standings if _is_ruled_out(s)}
     warned = {
         standing.result.checkpoint: standing.result.findings[0].message
         for standing in board.standings
@@ -48,7 +52,7 @@ def print_leaderboard(board: Leaderboard, output: Format) -> None:
     for title, reasons in (
         ("Warnings", warned),
         ("Flagged by others", others),
-        ("Not ranked", unranked),
+        ("Not ranked", {name: why for name, why in unranked.items() if why != others.get(name)}),
         ("Skipped", board.skipped),
     ):
         if reasons:
@@ -56,36 +60,89 @@ def print_leaderboard(board: Leaderboard, output: Format) -> None:
             for name, reason in reasons.items():
                 print_note(reason if name in reason else f"{name}: {reason}", output, indent=2)
     _print_agreement(board, output)
+    for recommendation in board.recommendations:
+        print_recommendation(recommendation, output)
+    for index, note in enumerate(board.notes):
+        print_note(note, output, gap=not index)
     print_unchecked([s.result for s in board.standings if s.rank], output, rules=False)
-    for note in gap_warnings(board):
-        print_note(note, output, style="warning")
-    print_note(CAVEAT, output, style="dim")
 
 
-def _print_group(standings: Sequence[Standing], metric: str, output: Format) -> None:
+def print_recommendation(recommendation: Recommendation, output: Format) -> None:
+    headline, *details = recommendation.sentences
+    print_note(headline, output, style="bold", gap=True)
+    for sentence in details:
+        print_note(sentence, output, indent=2)
+
+
+def _print_for_programs(board: Leaderboard, output: Format) -> None:
+    best = {r.best.checkpoint: r.to_json() for r in board.recommendations if r.best}
+    rows = [s.to_json() | {"best_of_run": best.get(s.result.checkpoint)} for s in board.standings]
+    if output is Format.JSON:
+        print_json(rows)
+        return
+    results = [standing.result for standing in board.standings]
+    rows = [
+        flat_row(result) | row | {"best_of_run": row["best_of_run"] is not None}
+        for result, row in zip(results, rows, strict=True)
+    ]
+    print_rows(rows, [*map(Column, _CSV_KEYS), *csv_columns(results)], output)
+
+
+def _is_ruled_out(standing: Standing) -> bool:
+    return standing.unranked not in (None, PAST_BUDGET)
+
+
+def _print_tables(board: Leaderboard, output: Format) -> None:
+    tables = [
+        [
+            s
+            for s in each
+            if s.result.verdict is not Verdict.UNREADABLE and s.unranked != PAST_BUDGET
+        ]
+        for each in board.lists
+    ]
+    tables.append([standing for standing in board.standings if standing.unranked == PAST_BUDGET])
+    for index, standings in enumerate(filter(None, tables)):
+        if index and output is Format.TABLE:
+            print()
+        _print_list(standings, output)
+
+
+def _print_list(standings: Sequence[Standing], output: Format) -> None:
     owners = {standing.result.checkpoint.rpartition("/")[0] for standing in standings}
     prefix = owners.pop() if len(owners) == 1 else ""
     rows = [_row(standing, prefix) for standing in standings]
+    metric = standings[0].metric
     matrix = "input" if metric.startswith("input_") else "output"
-    value = Column(metric, "gap" if metric.startswith("gap_") else "value", ".3f")
-    optional = [
-        Column(metric + STDERR, "±", ".3f"),
+    gap = metric.replace(LOSS, GAP)
+    if not (gap.startswith(GAP) and any(gap in row for row in rows)):
+        gap = f"{GAP}math"
+    heading = "gap" if metric.startswith(GAP) else "bpb" if metric.startswith(LOSS) else "value"
+    columns = [
+        Column("place", "#", ""),
+        Column("checkpoint"),
+        Column("value", heading, ".3f"),
+        Column("stderr", "±", ".3f"),
         Column("change_from_base", "Δ base", "+.3f"),
+        Column(gap, "gap", ".3f"),
         Column(f"{matrix}_epsilon", "ε", ".3f"),
         Column(f"{matrix}_epsilon_class", "class"),
         Column(f"{matrix}_capacity_log10", "cap.", ".1f"),
         Column("score", number=".3f"),
+        Column("verdict"),
     ]
-    filled = [c for c in optional if c.key != metric and _has_values(c, rows)]
-    columns = [Column("place", "#", ""), Column("checkpoint"), value, *filled, Column("verdict")]
-    title = f"In {prefix}, by {metric}" if prefix else f"By {metric}"
+    what = "not probed, so not ranked" if standings[0].unranked == PAST_BUDGET else f"by {metric}"
+    title = f"In {prefix}, {what}" if prefix else what[0].upper() + what[1:]
     if family := standings[0].group:
         title += f", tokenizer family {family[:8]}"
-    print_rows(rows, columns, output, title=title)
+    if len({standing.probed for standing in standings if standing.rank}) > 1:
+        columns.append(Column("probed"))
+    filled = [column for column in columns if column.key != metric and _has_values(column, rows)]
+    print_rows(rows, filled, output, title=title)
 
 
 def _has_values(column: Column, rows: Sequence[dict[str, Any]]) -> bool:
-    blanks = (None, 0) if column.key.endswith(STDERR) else (None,)
+    blanks = (None, 0) if column.key == "stderr" else (None,)
     return any(row.get(column.key) not in blanks for row in rows)
 
 
@@ -93,6 +150,7 @@ def _row(standing: Standing, prefix: str) -> dict[str, Any]:
     name = standing.result.checkpoint
     return (flat_row(standing.result) | standing.to_json()) | {
         "place": standing.rank and f"{'=' if standing.tied else ''}{standing.rank}",
+        "probed": "yes" if standing.probed else "no",
         "checkpoint": name.removeprefix(f"{prefix}/") if prefix else name,
     }
 
@@ -107,9 +165,7 @@ def expected_sign(agreement: Agreement) -> str:
 
 def _print_agreement(board: Leaderboard, output: Format) -> None:
     if board.scored_by and not board.agreement:
-        note = (
-            f"No tokenizer family has enough scored checkpoints to test against {board.scored_by}."
-        )
+        note = f"Too few comparable checkpoints have a score to test against {board.scored_by}."
         print_note(note, output, gap=True)
     for family, found in groupby(board.agreement, lambda agreement: agreement.family):
         where = f", tokenizer family {family[:8]}" if family else ""

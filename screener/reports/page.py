@@ -7,7 +7,6 @@ from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from datetime import UTC, datetime
 from importlib.resources import files
-from itertools import groupby
 from pathlib import Path
 from tempfile import TemporaryFile
 
@@ -18,9 +17,8 @@ from screener.core.text import printable
 from screener.core.verdicts import Verdict
 from screener.db.database import Database
 from screener.db.overview import MAX_CHARTED_RUNS, RunHistory, overview
-from screener.measure.metrics import catalog
-from screener.ranking.ordering import gap_warnings, order
-from screener.ranking.standings import CAVEAT, Leaderboard
+from screener.ranking.standings import Leaderboard
+from screener.ranking.stored import stored_board
 from screener.reports import charts
 from screener.reports.leaderboard import expected_sign
 from screener.reports.results import unchecked_notes
@@ -36,13 +34,11 @@ def render_leaderboard(board: Leaderboard) -> str:
     return _render("Leaderboard", board, verdicts, board.runs, omitted)
 
 
-def render_store(database: Database, runs: Sequence[str] = (), domain: str = "math") -> str:
+def render_store(database: Database, runs: Sequence[str] = (), domain: str | None = None) -> str:
     """Each run's latest checkpoint on the leaderboard, and the longer runs' history below it."""
     with database.reading() as connection:
         stored = overview(connection, runs)
-    metric = catalog.lookup(f"gap_{catalog.check_domain_name(domain)}")
-    assert metric is not None
-    board = Leaderboard(metric.name, tuple(order(stored.latest, metric)))
+        board = stored_board(connection, stored.latest, domain)
     verdicts = [run.verdict for run in stored.runs]
     return _render("Each run's latest checkpoint", board, verdicts, stored.charted, stored.omitted)
 
@@ -97,7 +93,7 @@ def _render(
         heading=heading,
         made_at=datetime.now(UTC),
         board=board,
-        groups=[list(group) for _, group in groupby(board.standings, lambda s: s.group)],
+        groups=board.lists,
         verdicts=[(verdict, verdicts[verdict]) for verdict in Verdict if verdicts[verdict]],
         flagged=sorted(flagged, key=lambda result: _WORST_FIRST.index(result.verdict)),
         worst_first=_WORST_FIRST,
@@ -108,10 +104,9 @@ def _render(
         histograms=[r for r in results if any(r.measurement.description.cosine_histogram)],
         max_histograms=_MAX_HISTOGRAMS,
         widths=charts.epsilon_against_width(results),
-        notes=[*unchecked_notes(results, rules=False), *gap_warnings(board)],
+        notes=[*unchecked_notes(results, rules=False), *board.notes],
         omitted=omitted,
         expected_sign=expected_sign,
-        caveat=CAVEAT,
         style=(assets / "page.css").read_text(encoding="utf-8"),
         script=script,
         script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),

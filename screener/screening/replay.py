@@ -3,9 +3,7 @@
 from collections.abc import Sequence
 from contextlib import closing
 
-from screener.core.errors import UsageError
 from screener.core.progress import progress
-from screener.core.text import did_you_mean
 from screener.db import results
 from screener.db.backups import snapshot
 from screener.db.database import Database
@@ -26,9 +24,7 @@ def replay_policy(
     with snapshot(database) as path, closing(Database(path)) as copy:
         with copy.reading() as connection:
             runs = results.runs(connection, names)
-            if domain and domain not in (known := results.domains(connection)):
-                hint = did_you_mean(domain, known) or f" Screen with --domain {domain} first."
-                raise UsageError(f"Nothing is stored for the domain {domain!r}.{hint}")
+            results.check_domain(connection, domain)
             latest = list(read(connection, [run.latest_id for run in runs]))
         rows = []
         with progress("Replaying", len(runs)) as advance:

@@ -38,7 +38,7 @@ def test_a_base_shows_harm_whoever_screened_the_run_before(cli, measurer, harmed
 
 def test_a_plain_rank_leaves_a_critical_verdict_standing_and_shows_it(cli, harmed):
     cli("check", "runs/a", "--base", harmed, *WEIGHTS)
-    for depth in ((), WEIGHTS):
+    for depth in (("--by", "gap_math"), WEIGHTS):
         ranked = " ".join(cli("rank", "runs/a", *depth).out.split())
         assert (
             "Flagged by others runs/a/checkpoint-10: critical, by --depth weights --base" in ranked

@@ -10,8 +10,9 @@ from screener.measure.embeddings.domains import BUILT_IN_DOMAINS
 from screener.measure.measurement import Description
 from screener.measure.metrics import catalog
 from screener.ranking.agreement import agreement
-from screener.ranking.ordering import change_from, order, pretraining_notes
-from screener.ranking.standings import Leaderboard, Standing
+from screener.ranking.ordering import order
+from screener.ranking.shipping import change_from
+from screener.ranking.standings import Standing
 from tests.support.measurements import START, measured
 
 GAP = catalog.lookup("gap_math")
@@ -57,13 +58,11 @@ def over(words, name, gap, step=None):
     return Result(measurement, Verdict.OK, START)
 
 
-def test_the_first_steps_of_pretraining_do_not_win_and_the_rest_come_with_a_warning():
+def test_the_first_steps_of_pretraining_do_not_win_by_the_gap():
     digits = BUILT_IN_DOMAINS["math"].digest
     gaps = {20: 1.93, 40: 1.79, 80: 1.37, 640: 1.08}  # Of a real run.
     standings = order([over(digits, "run", gap, step) for step, gap in gaps.items()], GAP)
     assert [s.result.step for s in standings if s.rank] == [80, 640]
-    assert "early steps of run" in pretraining_notes(Leaderboard("gap_math", standings))[0]
-    assert pretraining_notes(Leaderboard("gap_math", standings[:2])) == []
     assert places([over("the user's words", "run", 1.93)]) == [("run", 1)]
     assert places([over(digits, "a", 1.93), over(digits, "b", 1.79)]) == [("b", 1), ("a", None)]
 
@@ -91,13 +90,15 @@ def test_ties_share_a_rank_and_do_not_chain():
 
 
 def test_the_change_from_a_base_with_another_tokenizer_is_unknown():
-    assert change_from(result("base", 1.0), result("tune", 1.25), GAP) == 0.25
+    assert change_from(result("base", 1.0), result("tune", 1.25), GAP).amount == 0.25
     assert change_from(result("base", 1.0, family="b"), result("tune", 1.25), GAP) is None
 
 
 def agreement_of(gaps, scores):
     pairs = enumerate(zip(gaps, scores, strict=True))
-    return agreement([Standing(result(str(i), g), score=s) for i, (g, s) in pairs], ["gap_math"])
+    return agreement(
+        [Standing(result(str(i), g), GAP.name, score=s) for i, (g, s) in pairs], ["gap_math"]
+    )
 
 
 def test_agreement_is_spearmans():
@@ -112,7 +113,7 @@ def test_a_perfect_order_of_four_claims_little_and_three_claim_nothing():
 
 
 def test_copies_of_one_model_count_once():
-    standings = [Standing(result(str(i), i), score=i) for i in range(4)]
+    standings = [Standing(result(str(i), i), GAP.name, score=i) for i in range(4)]
     assert agreement([*standings, replace(standings[0])], ["gap_math"])[0].n == 4
 
 

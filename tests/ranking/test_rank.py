@@ -18,6 +18,7 @@ from tests.support.hub import FakeHub
 from tests.support.models import save, tiny_llama, tiny_tokenizer, trained_llama
 
 JSON = ("--format", "json")
+BY_GAP = ("--by", "gap_math")
 
 
 def tuned(spread):
@@ -57,7 +58,7 @@ def test_an_org_is_ranked_by_gap_and_the_unfit_do_not_win(cli, hub, models):
     hub.publish("lab/notes", {"README.md": "No weights."})
     hub.publish("lab/secret", models / "tune-1", gated=True, subfolder="v2")
 
-    outcome = cli("rank", "--org", "lab", "--exclude", "secret", *JSON, "--html", "page.html")
+    outcome = cli("rank", "--org", "lab", "--exclude", "secret", *BY_GAP, *JSON, "--html", "p.html")
 
     rows = outcome.json
     ranked = [("tune-3", 1), ("tune-2", 2), ("tune-1", 3), ("tune-0", 4)]
@@ -66,7 +67,7 @@ def test_an_org_is_ranked_by_gap_and_the_unfit_do_not_win(cli, hub, models):
     gain = rows[0]["metrics"]["gap_math"] - rows[3]["metrics"]["gap_math"]
     assert rows[0]["change_from_base"] == pytest.approx(gain)
     assert "lab/notes: It holds no weights" in outcome.err
-    assert "triage, not an evaluation" in outcome.err
+    assert "the dispersion paper's ranking" in outcome.err
 
 
 def test_the_table_fits_and_names_what_it_could_not_read(cli, hub):
@@ -79,7 +80,7 @@ def test_the_table_fits_and_names_what_it_could_not_read(cli, hub):
 
 
 def test_copies_are_measured_once_and_a_rerun_reads_nothing(cli, hub):
-    arguments = ("rank", "--org", "lab", "--include", "tune-0*", *JSON)
+    arguments = ("rank", "--org", "lab", "--include", "tune-0*", *BY_GAP, *JSON)
     cli(*arguments, "--db", ":memory:")
     for_one = hub.count("cdn")
     for copy in range(5):
@@ -114,19 +115,19 @@ def test_a_tune_that_left_the_head_alone_is_said_to_be_out_of_the_gaps_sight(cli
     model.model.norm.weight.data *= 1.01
     hub.publish("lab/body", save(model, tmp_path / "body"))
     hub.publish("lab/body", {"README.md": "---\nbase_model: lab/tune-0\n---\n"})
-    assert "cannot tell lab/body from the base" in cli("rank", "--org", "lab").out
+    assert "cannot tell lab/body from the base" in cli("rank", "--org", "lab", *BY_GAP).out
 
 
 def test_step_branches_are_judged_in_order(hub, models):
     for step, name in ((10, "tune-1"), (200, "tune-2"), (3000, "broken")):
         hub.publish("lab/tune-0", models / name, branch=f"step{step}")
-    board = screener.rank(org="lab", include="tune-0", branches="step*")
+    board = screener.rank(org="lab", include="tune-0", branches="step*", depth="embeddings")
     last = next(s.result for s in board.standings if s.result.step == 3000)
     assert last.last_good == "lab/tune-0@step200"
 
 
 def test_top_probes_only_the_leaders(cli, hub):
-    rows = cli("rank", "--org", "lab", "--top", 2, *JSON).json
+    rows = cli("rank", "--org", "lab", "--top", 2, *BY_GAP, *JSON).json
     assert [row["checkpoint"] for row in rows if row["depth"] == "probe"] == [
         "lab/tune-3",
         "lab/tune-2",
@@ -138,7 +139,7 @@ def test_scores_show_whether_the_gap_works(cli, hub, tmp_path):
     lines = ["model,gsm8k", *(f"lab/tune-{n},{0.5 - n / 10}" for n in range(4)), "lab/typo,0.9"]
     (tmp_path / "scores.csv").write_text("\n".join(lines))
 
-    outcome = cli("rank", "--org", "lab", "--scores", "scores.csv")
+    outcome = cli("rank", "--org", "lab", "--scores", "scores.csv", *BY_GAP)
 
     line = next(line for line in outcome.out.splitlines() if line.startswith("gap_math "))
     assert line.split()[1:3] == ["4", "-1.00"]
@@ -147,7 +148,7 @@ def test_scores_show_whether_the_gap_works(cli, hub, tmp_path):
 
 def test_a_rate_limit_is_waited_out(cli, hub):
     hub.rate_limit(3)
-    outcome = cli("rank", "--org", "lab", "--include", "tune-0", *JSON)
+    outcome = cli("rank", "--org", "lab", "--include", "tune-0", *BY_GAP, *JSON)
     assert places(outcome.json) == [("tune-0", 1)]
     assert "The Hub's rate limit is reached" in outcome.err
 
@@ -192,10 +193,17 @@ def test_a_cluster_gives_the_same_order(cli, models):
     local = {"host": "127.0.0.1", "dashboard_address": None, "processes": False}
     with LocalCluster(n_workers=1, protocol="tcp", **local) as cluster:
         remote = cli(
-            "rank", models, "--scheduler", cluster.scheduler_address, "--base", "none", *JSON
+            "rank",
+            models,
+            "--scheduler",
+            cluster.scheduler_address,
+            "--base",
+            "none",
+            *BY_GAP,
+            *JSON,
         )
     assert places(remote.json) == places(
-        cli("rank", models, "--db", ":memory:", "--base", "none", *JSON).json
+        cli("rank", models, "--db", ":memory:", "--base", "none", *BY_GAP, *JSON).json
     )
 
 
@@ -206,7 +214,7 @@ def test_a_cluster_gives_the_same_order(cli, models):
         (["--org", "nobody"], 3, "Nothing matched"),
         (["--org", "lab", "--by", "gap_maths"], 2, "Did you mean 'gap_math'?"),
         (["--org", "lab", "--by", "rogue_share", "--depth", "sample"], 2, "needs --depth probe"),
-        (["--org", "lab", "--domain", "prose"], 2, "There is no gap_prose"),
+        (["--org", "lab", "--domain", "prose", "--depth", "sample"], 2, "There is no gap_prose"),
         (["--org", "lab", "--max-size", "big"], 2, "not a size"),
         (["lab/tune-0", "--branches", "step*"], 2, "need --org"),
         (["--org", "lab", "--scores", "absent"], 2, "no file or folder absent"),
@@ -222,7 +230,7 @@ def test_bad_input_gets_one_line(cli, hub, arguments, code, words):
 
 
 def test_a_misspelt_org_beside_a_real_one_is_named(hub, tmp_path):
-    board = screener.rank(org=["lab", "lba"], include="tune-0", db=":memory:")
+    board = screener.rank(org=["lab", "lba"], include="tune-0", by="gap_math", db=":memory:")
     assert list(board.skipped) == ["lba"]
     assert not list(tmp_path.iterdir())
 

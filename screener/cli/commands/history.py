@@ -1,3 +1,4 @@
+from contextlib import closing
 from typing import Annotated
 
 import typer
@@ -17,14 +18,25 @@ def history(
     output: options.FormatOption = Format.TABLE,
     db: options.DatabaseOption = None,
 ) -> None:
-    """Show stored results, in step order."""
+    """Show stored results in step order, and which of a run's checkpoints to ship."""
     from screener.api import history as read_history
     from screener.cli.setup import database_path
+    from screener.db.database import Database
+    from screener.db.results import check_domain
+    from screener.ranking.stored import stored_recommendation
+    from screener.reports.leaderboard import print_recommendation
     from screener.reports.results import print_history
     from screener.reports.tables import print_note
 
-    results = read_history(run, db=database_path(db), limit=limit or None)
+    path = database_path(db)
+    results = read_history(run, db=path, limit=limit or None)
+    named = sorted({result.measurement.location.run_key for result in results if run})
+    with closing(Database(path)) as database, database.reading() as connection:
+        check_domain(connection, domain)
+        recommendations = [stored_recommendation(connection, key, domain) for key in named]
     print_history(results, output, domain)
+    for recommendation in filter(None, recommendations):
+        print_recommendation(recommendation, output)
     if not results:
         print_note("Nothing has been screened yet.", output)
     elif len(results) == limit:

@@ -34,10 +34,20 @@ def rank(
         str | None, Option(metavar="SIZE", help="Skip the org's larger models, such as 20GB.")
     ] = None,
     by: Annotated[
-        str | None, Option(metavar="METRIC", help="Default: the domain's gap, or math's.")
+        str | None,
+        Option(
+            metavar="METRIC",
+            help="Such as gap_math. Default: loss on your domain, else chat or prose.",
+        ),
     ] = None,
     top: Annotated[
-        int | None, Option(metavar="N", min=1, help="Probe each tokenizer family's first N.")
+        int | None, Option(metavar="N", min=1, help="Probe only the likeliest N.")
+    ] = None,
+    budget: Annotated[
+        str | None,
+        Option(
+            metavar="PARAMETERS", help="How much to probe: 200B, or all. Default for orgs: 50B."
+        ),
     ] = None,
     scores: Annotated[
         Path | None,
@@ -52,7 +62,7 @@ def rank(
     output: options.FormatOption = Format.TABLE,
     scheduler: options.SchedulerOption = None,
 ) -> None:
-    """Make a leaderboard of checkpoints, or of a whole org."""
+    """Order checkpoints or a whole org by measured loss, and say which of a run to ship."""
     from screener import api
     from screener.cli.setup import narrate, stored
     from screener.reports.leaderboard import print_leaderboard
@@ -73,6 +83,7 @@ def rank(
             max_size=max_size,
             by=by,
             top=top,
+            budget=budget,
             scores=scores,
             score_name=score_name,
             scheduler=scheduler,

@@ -21,5 +21,5 @@ def report(
     from screener.db.database import Database
     from screener.reports.page import render_store, write_page
 
-    write_page(html, render_store(Database(database_path(db)), runs or (), domain or "math"))
+    write_page(html, render_store(Database(database_path(db)), runs or (), domain))
     print(html)

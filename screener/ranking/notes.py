@@ -1,0 +1,30 @@
+"""What a reader must know of a leaderboard's order. Every report shows the same notes."""
+
+from collections.abc import Iterator, Sequence
+
+from screener.core.text import name_some
+from screener.ranking.comparing import passages_of
+from screener.ranking.defaults import GAP
+from screener.ranking.standings import Standing
+
+
+def notes_on(standings: Sequence[Standing]) -> Iterator[str]:
+    ranked = [standing for standing in standings if standing.rank]
+    metrics = list(dict.fromkeys(standing.metric for standing in ranked))
+    if len(metrics) > 1:
+        yield "Each list has its own text, so compare only within it. --domain gives one list."
+    for metric in metrics:
+        members = [standing for standing in ranked if standing.metric == metric]
+        cut = (s for s in members if s.passages < len(passages_of(s.result.measurement, metric)))
+        if first := next(cut, None):
+            yield (
+                f"Larger models read less, so {metric} is on the {first.passages} passages that "
+                "all have read. --probe-tokens has all read the same."
+            )
+        if metric.startswith(GAP):
+            yield (
+                "This is the dispersion paper's ranking, from the output head alone. It is not an "
+                "order of quality: at depth probe, rank orders by measured loss."
+            )
+            if same := [s.result.checkpoint for s in members if s.change_from_base == 0]:
+                yield f"The gap cannot tell {name_some(same, 3)} from the base."

@@ -1,0 +1,76 @@
+"""Ranks what is already in the store, for ``history`` and the page."""
+
+import os
+from collections.abc import Sequence
+
+from screener.db import results
+from screener.db.database import Connection
+from screener.db.reading import read
+from screener.judge.entry import Entry
+from screener.judge.judgement import Result
+from screener.ranking.defaults import GAP, default_metrics, metric_named
+from screener.ranking.notes import notes_on
+from screener.ranking.ordering import MetricOf, order
+from screener.ranking.recommendation import Recommendation
+from screener.ranking.shipping import recommend
+from screener.ranking.standings import Leaderboard
+
+
+def stored_board(
+    connection: Connection, latest: Sequence[Result], domain: str | None = None
+) -> Leaderboard:
+    """Each by the domain that it was screened for, unless one is given."""
+    results.check_domain(connection, domain)
+    declared = results.domains_declared(connection, [result.id or 0 for result in latest])
+    domains = {r.measurement.location.run_key: domain or declared.get(r.id or 0) for r in latest}
+
+    def by_gap(result: Result) -> str:
+        gap = f"{GAP}{domains[result.measurement.location.run_key]}"
+        return gap if domain or gap in result.metrics else f"{GAP}math"
+
+    metric_of: MetricOf = default_metrics(latest, domains)
+    if not any(metric_of(result).name in result.metrics for result in latest if result.probe):
+        metric_of = lambda result: metric_named(by_gap(result))  # noqa: E731
+    standings = order(latest, metric_of)
+    metric = standings[0].metric if standings else ""
+    return Leaderboard(metric, tuple(standings), notes=tuple(notes_on(standings)))
+
+
+def stored_recommendation(
+    connection: Connection, run_key: str, domain: str | None = None
+) -> Recommendation | None:
+    """None unless some of the run was probed."""
+    entries = _telling(connection, run_key)
+    probed = [entry for entry in entries if entry.result.probe]
+    if not probed:
+        return None
+    run = [entry.result for entry in entries]
+    domain = domain or next((entry.domain for entry in reversed(probed) if entry.domain), None)
+    metric = default_metrics(run, {run_key: domain})(run[0])
+    base_ids = [entry.base.id for entry in probed if entry.base.id][-1:]
+    return recommend(
+        run,
+        next(iter(results.load(connection, base_ids)), None),
+        metric,
+        graver=results.graver(connection, [result.id or 0 for result in run]),
+        deleted={entry.measurement.location.key for entry in entries if _is_deleted(entry)},
+    )
+
+
+def _telling(connection: Connection, run_key: str) -> list[Entry]:
+    """For each place, its last save's latest probe, or else whatever is known of that save."""
+    entries = list(read(connection, results.history_ids(connection, [run_key])))
+    by_age = sorted(entries, key=lambda entry: (entry.result.screened_at, entry.result.id or 0))
+    saves = {entry.measurement.location.key: entry.measurement.version for entry in by_age}
+    kept = {
+        entry.measurement.location.key: entry
+        for entry in sorted(by_age, key=lambda entry: entry.result.probe is not None)
+        if entry.measurement.version == saves[entry.measurement.location.key]
+    }
+    return sorted(kept.values(), key=lambda entry: entry.position)
+
+
+def _is_deleted(entry: Entry) -> bool:
+    """A store may be read on a machine that sees none of the run."""
+    at = entry.measurement.location
+    return at.source == "dir" and os.path.isdir(at.run_key) and not os.path.exists(at.key)  # noqa: PTH110, PTH112
