@@ -87,13 +87,14 @@ def publish_missed(connection: Connection, destinations: list[str]) -> None:
 
 def _digest(connection: Connection, found: list[Incident]) -> Event:
     ranked = sorted(found, key=lambda i: (not i.is_open, i.severity != "critical", i.subject))
-    snapshots = tuple(map(Snapshot.of, ranked))
+    snapshots = tuple(Snapshot.of(connection, incident) for incident in ranked)
     return Event("digest", found[0].source, snapshots, created_at=connection.now)
 
 
 def _event(connection: Connection, kind: EventType, incident: Incident) -> Event:
     trends = () if kind == "withdrawn" else trends_of(connection, incident)
-    return Event(kind, incident.source, (Snapshot.of(incident),), trends, created_at=connection.now)
+    snapshot = Snapshot.of(connection, incident)
+    return Event(kind, incident.source, (snapshot,), trends, created_at=connection.now)
 
 
 def _news(incident: Incident) -> list[EventType]:

@@ -143,7 +143,7 @@ def _inherit_what_was_told(incident: Incident, episode: Episode, known: list[Inc
 def _describe(
     connection: Connection, incident: Incident, episode: Episode, threshold: Severity
 ) -> None:
-    focus, recovery, first_bad = episode.focus, episode.recovery, episode.first_bad
+    focus, recovery = episode.focus, episode.recovery
     extent = Extent(
         results=tuple(point.id for point in episode.points),
         rules=tuple(sorted(episode.rules)),
@@ -158,7 +158,12 @@ def _describe(
         findings = tuple(finding for finding in found if finding.severity.reaches(threshold))
     incident.extent, incident.severity = extent, episode.severity
     incident.resolved_at = (incident.resolved_at or connection.now) if recovery else None
-    incident.report = Report(
+    incident.report = replace(report_of(episode, findings), accepted=incident.report.accepted)
+
+
+def report_of(episode: Episode, findings: tuple[Finding, ...]) -> Report:
+    focus, recovery, first_bad = episode.focus, episode.recovery, episode.first_bad
+    return Report(
         findings=findings,
         checkpoint=focus.location.label,
         step=focus.location.step,

@@ -20,7 +20,7 @@ def incident_rows(connection: Connection, *, only_open: bool = False) -> list[di
         silence = silences.covering(active, incident) if incident.is_open else None
         findings = incident.report.findings
         rows.append(
-            incident_json(Snapshot.of(incident))
+            incident_json(Snapshot.of(connection, incident))
             | {
                 "subject": incident.subject,
                 "source": incident.source,

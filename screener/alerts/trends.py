@@ -6,7 +6,6 @@ from screener.db import timeline
 from screener.db.database import Connection
 from screener.db.incidents import Incident
 from screener.db.outbox import Trend
-from screener.db.owned_run import OwnedRun
 from screener.db.reading import read
 from screener.judge.judgement import Comparison
 
@@ -21,8 +20,7 @@ def trends_of(connection: Connection, incident: Incident) -> tuple[Trend, ...]:
     for finding in incident.report.findings:
         for comparison in finding.comparisons:
             compared.setdefault(comparison.metric, comparison)
-    run = OwnedRun(incident.owner or "", incident.key)
-    points = timeline.load(connection, run) if compared else []
+    points = timeline.load(connection, incident.run) if compared else []
     at = next((i for i, point in enumerate(points) if point.id == incident.extent.focus), None)
     if at is None:
         return ()

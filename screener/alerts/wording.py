@@ -1,5 +1,6 @@
-"""Puts an event into words. Every destination shows the same ones."""
+"""Puts an event into words. Every destination, and the page, shows the same ones."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 
@@ -12,12 +13,15 @@ from screener.judge.judgement import Comparison, Finding
 # More than this is not read on a phone, and would near Slack's limit on a message's size.
 _MOST_FINDINGS = 4
 _MOST_DIGEST_ENTRIES = 15
+_LAST_GOOD = "the last good checkpoint"
 
 
 @dataclass(frozen=True)
 class Section:
     label: str
     lines: tuple[str, ...]
+    is_evidence: bool = False
+    """It backs the rest up, and may be set in smaller type."""
 
 
 @dataclass(frozen=True)
@@ -27,6 +31,8 @@ class Message:
     title: str
     sections: tuple[Section, ...]
     footer: str
+    link: str | None = None
+    """To the daemon's page of it."""
 
     @property
     def lines(self) -> list[str]:
@@ -34,11 +40,11 @@ class Message:
         for section in self.sections:
             first, *rest = section.lines
             lines += [f"{section.label}: {first}", *rest]
-        return [*lines, self.footer]
+        return [*lines, *filter(None, [self.link]), self.footer]
 
 
 def compose(event: Event) -> Message:
-    footer = f"screener, {event.created_at:%Y-%m-%d %H:%M} UTC"
+    footer, path = f"screener, {event.created_at:%Y-%m-%d %H:%M} UTC", ""
     if event.type == "test":
         title, sections = "Test message", [_section("Result", "Alerts will arrive here.")]
     elif event.type == "digest":
@@ -46,20 +52,54 @@ def compose(event: Event) -> Message:
     else:
         (incident,) = event.incidents
         title, sections = _title(event, incident), list(_body(event, incident))
-        footer = f"Incident {incident.id}, {footer}" if incident.id else footer
-    return Message(_clean(title), tuple(sections), footer)
+        if incident.id:
+            footer = f"`screener alerts {incident.id}` shows it whole. {footer}"
+            path = f"incidents/{incident.id}"
+    link = event.page_url and f"{event.page_url}/{path}"
+    return Message(_clean(title), tuple(sections), footer, link)
+
+
+def what_and_where(incident: Snapshot) -> str:
+    report = incident.report
+    step = "" if report.step is None else f", step {report.step}"
+    where = incident.subject if step else report.checkpoint
+    return f"{report.findings[0].headline} ({where}{step})"
+
+
+def guidance(incident: Snapshot) -> Iterator[Section]:
+    """All that a decision needs."""
+    report = incident.report
+    # Rules that fire together mostly share a cause, and the first is the most severe.
+    if causes := next((finding.causes for finding in report.findings if finding.causes), None):
+        yield _section("Likely cause", causes)
+    if report.recovered_at:
+        yield _section("Good again", report.recovered_at)
+    else:
+        yield _section("Go back to", _way_back(incident))
+    if report.bad_checkpoints > 1:
+        yield _section("Bad checkpoints", _span(report))
+    advice = (_advice(finding, incident) for finding in report.findings)
+    if not report.recovered_at and (first := next(filter(None, advice), None)):
+        yield _section("What to try", first)
+
+
+def evidence(finding: Finding) -> Section:
+    """The values that a rule compared are added only where its message gives no figure."""
+    compared = [] if re.search(r"\d", finding.message) else finding.comparisons
+    figures = (_comparison(each) for each in compared if each.baseline_value is not None)
+    return _section(finding.rule, finding.message, *figures, is_evidence=True)
 
 
 def _title(event: Event, incident: Snapshot) -> str:
     subject, severity = incident.subject, incident.severity
     if incident.kind == "operational":
         return f"{'Resolved' if event.type == 'resolved' else 'Needs attention'}: {subject}"
-    what = f"{_rules(incident)} in {subject}"
+    what = what_and_where(incident)
     match event.type:
         case "resolved":
             return f"Recovered: {subject}"
         case "withdrawn":
-            return f"Withdrawn: {what}"
+            return f"{'Accepted' if incident.report.accepted else 'Withdrawn'}: {what}"
         case "escalated":
             return f"Escalated ({severity}): {what}"
         case "reopened":
@@ -70,42 +110,43 @@ def _title(event: Event, incident: Snapshot) -> str:
 
 def _body(event: Event, incident: Snapshot) -> Iterator[Section]:
     report = incident.report
+    shown, rest = report.findings[:_MOST_FINDINGS], report.findings[_MOST_FINDINGS:]
     if incident.kind == "operational":
-        problems = (finding.message for finding in report.findings[:_MOST_FINDINGS])
-        yield _section("Problem" if incident.is_open else "Was", *problems)
+        yield _section("Problem" if incident.is_open else "Was", *(f.message for f in shown))
     elif event.type == "resolved":
         yield _section("Good again", f"{report.recovered_at} passes {_rules(incident)}.")
+        yield _section("Was", what_and_where(incident))
         yield _section("Bad checkpoints", _span(report))
     elif event.type == "withdrawn":
         yield _section("Judged again", f"{report.checkpoint} no longer fails {_rules(incident)}.")
     else:
-        yield from _evidence(report, with_guidance=event.type != "reopened")
+        yield from guidance(incident)
+        yield _section("Checkpoint", str(report.checkpoint), is_evidence=True)
+        yield from map(evidence, shown)
+        if rest:
+            yield _section("Also", name_some(finding.rule for finding in rest), is_evidence=True)
 
 
-def _evidence(report: Report, *, with_guidance: bool) -> Iterator[Section]:
-    shown, rest = report.findings[:_MOST_FINDINGS], report.findings[_MOST_FINDINGS:]
-    yield _section("Checkpoint", str(report.checkpoint))
-    for finding in shown:
-        yield _section(finding.rule, finding.message, *_comparisons(finding))
-    if rest:
-        yield _section("Also", name_some(finding.rule for finding in rest))
-    if report.bad_checkpoints > 1:
-        yield _section("Bad checkpoints", _span(report))
-    none = f"none screened; the base is {report.base}" if report.base else "none screened"
-    yield _section("Last good checkpoint", report.last_good or none)
-    if report.recovered_at:
-        yield _section("Good again", report.recovered_at)
-    if with_guidance:
-        # Rules that fire together mostly share a cause, and the first is the most severe.
-        if causes := next((finding.causes for finding in shown if finding.causes), None):
-            yield _section("Likely causes", causes)
-        if advice := next((finding.advice for finding in shown if finding.advice), None):
-            yield _section("What to try", advice)
+def _way_back(incident: Snapshot) -> str:
+    report, left = incident.report, incident.go_back_to
+    soon = incident.way_back and incident.way_back.rotating
+    warning = " Copy it now: this run deletes old checkpoints." if soon else ""
+    if left and left == report.last_good:
+        return f"{left} ({_LAST_GOOD}).{warning}"
+    gone = f"The last good checkpoint, {report.last_good}, is gone"
+    if left:
+        return f"{left} (the latest good one that is left). {gone}.{warning}"
+    why = f"{gone}, and no other is left" if report.last_good else "No good checkpoint came before"
+    return f"{f'the base, {report.base}' if report.base else 'nothing'}. {why}."
 
 
-def _comparisons(finding: Finding) -> Iterator[str]:
-    """A value with a fixed threshold is left to the rule's own message."""
-    return (_comparison(c) for c in finding.comparisons if c.baseline_value is not None)
+def _advice(finding: Finding, incident: Snapshot) -> str:
+    """A rule's advice takes it for granted that the last good checkpoint is there."""
+    if left := incident.go_back_to:
+        is_last_good = left == incident.report.last_good
+        return finding.advice if is_last_good else finding.advice.replace(_LAST_GOOD, left)
+    advice = re.sub(f"Resume (again )?from {_LAST_GOOD}", "Start again", finding.advice)
+    return " ".join(each for each in re.split(r"(?<=\.) ", advice) if _LAST_GOOD not in each)
 
 
 def _comparison(compared: Comparison) -> str:
@@ -127,10 +168,12 @@ def _digest(incidents: tuple[Snapshot, ...]) -> Iterator[Section]:
     for incident in incidents[:_MOST_DIGEST_ENTRIES]:
         report = incident.report
         state = incident.severity if incident.is_open else f"{incident.severity}, now over"
-        last_good = f" Last good: {report.last_good}" if report.last_good else ""
+        back = (
+            f" Go back to: {_way_back(incident)}" if incident.is_open and report.last_good else ""
+        )
         yield _section(
-            str(report.checkpoint),
-            f"{_rules(incident)} ({state}). {report.findings[0].message}{last_good}",
+            f"{incident.id}. {report.checkpoint}",
+            f"{report.findings[0].headline} ({state}: {_rules(incident)}).{back}",
         )
     if (more := len(incidents) - _MOST_DIGEST_ENTRIES) > 0:
         yield _section(f"And {more:,} more", "`screener alerts` lists them all.")
@@ -144,8 +187,8 @@ def _span(report: Report) -> str:
     return f"{report.bad_checkpoints:,}, from {report.first_bad}"
 
 
-def _section(label: str, *lines: str) -> Section:
-    return Section(_clean(label), tuple(map(_clean, lines)))
+def _section(label: str, *lines: str, is_evidence: bool = False) -> Section:
+    return Section(_clean(label), tuple(map(_clean, lines)), is_evidence)
 
 
 def _clean(text: str) -> str:

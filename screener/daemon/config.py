@@ -66,6 +66,13 @@ def _address(typed: object) -> tuple[str, int]:
     raise ValueError(f"expected a port or host:port, such as 9184, not {text!r:.60}.")
 
 
+def _web_address(text: str) -> str:
+    """It goes into every alert, so it may hold no login, and nothing that Slack reads as markup."""
+    if not re.fullmatch(r"https?://[\w.:\[\]-]{1,100}(/[\w./~%+-]{0,100})?", text):
+        raise ValueError("expected an address such as https://host/screener, with no login or ?.")
+    return text.rstrip("/")
+
+
 Domain = Annotated[Text, checked_by(check_domain_name)]
 FilePath = Annotated[Path, BeforeValidator(_not_blank)]
 Duration = Annotated[timedelta, BeforeValidator(parse_duration)]
@@ -189,6 +196,7 @@ class Config(EntryKeys):
     database: FilePath = Path("screener.duckdb")
     retention: Duration | None = None
     listen: Annotated[tuple[str, int], BeforeValidator(_address)] | None = None
+    page_url: Annotated[Text, AfterValidator(_web_address)] | None = None
     log_format: Literal["text", "json"] = "text"
     scheduler: Text | None = None
     resources: Limits = Limits()

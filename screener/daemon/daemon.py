@@ -25,7 +25,7 @@ from screener.daemon.lock import sole_daemon
 from screener.daemon.polling import FolderPoller, Poller
 from screener.daemon.watchdog import PATIENCE, Routine, Task, Watchdog
 from screener.daemon.watches import Watch
-from screener.db import backups, queue, watched
+from screener.db import backups, outbox, queue, watched
 from screener.db.database import Database
 from screener.measure.cluster import ClusterMeasurer
 
@@ -104,11 +104,13 @@ class Daemon:
             if self._once:
                 self._supervise_one_pass()
                 return
-            self.database.patience = _RUNNING_PATIENCE
             if self.config.listen:
                 from screener.daemon.http import serve
 
-                cleanup.enter_context(serve(self, *self.config.listen))
+                served_at = cleanup.enter_context(serve(self, *self.config.listen))
+                with self.database.transaction() as connection:
+                    outbox.set_page_url(connection, self.config.page_url or served_at)
+            self.database.patience = _RUNNING_PATIENCE
             self._run_routines(list(self._routines()))
 
     def stop(self) -> None:
@@ -179,6 +181,7 @@ class Daemon:
             for watch in self._watches:
                 watched.activate(connection, watch.key, watch.entry.name, watch.settings)
                 set_route(connection, watch.route)
+            outbox.set_page_url(connection, self.config.page_url)
             queue.recover(connection)
             if retry:
                 queue.retry_failed(connection)

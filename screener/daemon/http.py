@@ -35,7 +35,8 @@ _DEADLINE_SECONDS = 60.0
 
 
 @contextmanager
-def serve(daemon: "Daemon", host: str, port: int) -> Iterator[None]:
+def serve(daemon: "Daemon", host: str, port: int) -> Iterator[str]:
+    """Gives the address by which people are likeliest to reach it."""
     try:
         server = _Server(daemon, host, port)
     except OSError as error:
@@ -46,9 +47,15 @@ def serve(daemon: "Daemon", host: str, port: int) -> Iterator[None]:
         threading.Thread(target=server.serve_forever, args=[0.1], name="http", daemon=True).start()
         log.info("Listening on http://%s:%d", host, server.server_port)
         try:
-            yield
+            yield f"http://{_name_of(host)}:{server.server_port}"
         finally:
             server.shutdown()
+
+
+def _name_of(host: str) -> str:
+    if host in ("0.0.0.0", "::"):
+        return socket.gethostname()
+    return f"[{host}]" if ":" in host else host
 
 
 class _Server(ThreadingHTTPServer):

@@ -34,4 +34,5 @@ watch:
 
 # retention: 180d              # prune older results
 # listen: 9184                 # /healthz, /metrics and the live report, on loopback
+# page_url: https://screener.example.com   # where alerts link to, if not to the listen address
 # log_format: json

@@ -7,6 +7,7 @@ from typing import Literal
 from pydantic import TypeAdapter
 
 from screener.core.depth import Depth
+from screener.core.errors import UsageError
 from screener.core.verdicts import Severity
 from screener.db.database import Connection
 from screener.db.owned_run import OwnedRun
@@ -28,6 +29,8 @@ class Report:
     base: str | None = None
     recovered_at: str | None = None
     """The checkpoint that showed the trouble to be over."""
+    accepted: bool = False
+    """A person has said that the change is meant."""
 
 
 @dataclass(frozen=True)
@@ -75,6 +78,10 @@ class Incident:
     @property
     def is_open(self) -> bool:
         return self.resolved_at is None
+
+    @property
+    def run(self) -> OwnedRun:
+        return OwnedRun(self.owner or "", self.key)
 
 
 _REPORT, _EXTENT, _TOLD = TypeAdapter(Report), TypeAdapter(Extent), TypeAdapter(Told)
@@ -132,6 +139,12 @@ def prune(connection: Connection, before: datetime) -> None:
         "DELETE FROM incidents WHERE kind = 'operational' AND resolved_at < ? AND due_at IS NULL",
         cutoff,
     )
+
+
+def load(connection: Connection, incident_id: int) -> Incident:
+    for incident in _select(connection, "id::VARCHAR = ?", str(incident_id)):
+        return incident
+    raise UsageError(f"There is no incident {incident_id}. `screener alerts` lists them.")
 
 
 def of_run(connection: Connection, run: OwnedRun) -> list[Incident]:

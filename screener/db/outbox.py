@@ -1,7 +1,7 @@
 """The outbox: events are queued with the result that caused them, and kept until delivered."""
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from datetime import datetime
 from typing import Literal
 from uuid import uuid4
@@ -13,6 +13,7 @@ from screener.core.verdicts import Severity
 from screener.db.database import Connection
 from screener.db.incidents import Incident, Kind, Report
 from screener.db.times import to_stored
+from screener.db.way_back import WayBack, candidates
 
 EventType = Literal["opened", "escalated", "reopened", "resolved", "withdrawn", "digest", "test"]
 
@@ -27,11 +28,18 @@ class Snapshot:
     severity: Severity
     is_open: bool
     report: Report
+    way_back: WayBack | None = None
+    """None if nobody looked."""
 
     @classmethod
-    def of(cls, incident: Incident) -> "Snapshot":
+    def of(cls, connection: Connection, incident: Incident) -> "Snapshot":
         i = incident
-        return cls(i.id, i.kind, i.subject, i.severity, i.is_open, i.report)
+        back = candidates(connection, i.run, i.report.last_good).as_polled() if i.is_open else None
+        return cls(i.id, i.kind, i.subject, i.severity, i.is_open, i.report, back)
+
+    @property
+    def go_back_to(self) -> str | None:
+        return self.way_back.checkpoint if self.way_back else self.report.last_good
 
 
 @dataclass(frozen=True)
@@ -55,6 +63,8 @@ class Event:
     trends: tuple[Trend, ...] = ()
     id: str = field(default_factory=lambda: str(uuid4()))
     created_at: datetime = field(default_factory=Clock().now)
+    page_url: str | None = None
+    """Where the daemon's page is when the event is sent."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +108,15 @@ def set_channel(connection: Connection, source: str, channel: str | None) -> Non
         connection.execute("INSERT INTO routes VALUES (?, ?)", [source, channel])
 
 
+def set_page_url(connection: Connection, url: str | None) -> None:
+    connection.execute("DELETE FROM page")
+    connection.execute("INSERT INTO page VALUES (?)", [url])
+
+
+def page_url(connection: Connection) -> str | None:
+    return next((url for (url,) in connection.execute("FROM page").fetchall()), None)
+
+
 def enqueue(connection: Connection, event: Event, thread: str) -> None:
     connection.execute(
         "INSERT INTO events (id, thread, source, content) VALUES (?, ?, ?, ?)",
@@ -107,7 +126,7 @@ def enqueue(connection: Connection, event: Event, thread: str) -> None:
 
 def load(connection: Connection, event_id: str) -> Event:
     rows = connection.execute("SELECT content FROM events WHERE id = ?", [event_id]).fetchall()
-    return _EVENT.validate_json(rows[0][0])
+    return replace(_EVENT.validate_json(rows[0][0]), page_url=page_url(connection))
 
 
 def has_new(connection: Connection) -> bool:

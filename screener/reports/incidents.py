@@ -36,7 +36,8 @@ def _print_details(row: Row) -> None:
     print_note(f"{row['id']}. {row['checkpoint'] or row['subject']}", Format.TABLE, style="bold")
     lines = [f"{finding['rule']}: {finding['message']}" for finding in row["findings"]]
     if row["last_good"]:
-        lines.append(f"Last good checkpoint: {row['last_good']}")
+        gone = "" if row["go_back_to"] == row["last_good"] else " (gone)"
+        lines.append(f"Last good checkpoint: {row['last_good']}{gone}")
     if row["silenced_until"]:
         lines.append(f"Silenced until {row['silenced_until']}")
     for line in lines:

@@ -117,6 +117,15 @@ CREATE TABLE run_states (
     last_good VARCHAR
 );
 
+-- Where the latest daemon serves its page, for links. At most one row.
+CREATE TABLE page (url VARCHAR);
+
+-- The daemon's reference text, by the labels of its vectors, to show the passages that got worse.
+CREATE TABLE passages (
+    label VARCHAR NOT NULL,
+    text  VARCHAR NOT NULL
+);
+
 -- A watched run goes to its watch entry, which keeps one result for each save: its own if there is
 -- one. Incidents know a save by its first result's id, so that result gives up its id.
 CREATE TEMP TABLE watchers AS

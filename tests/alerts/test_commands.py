@@ -80,7 +80,7 @@ def test_a_silence_is_added_listed_and_removed(on_disk, cli, deliver, tmp_path, 
     assert listed["reason"] == "a sweep"
     assert cli("silence", "remove", listed["id"]).code == 0
     deliver(on_disk.database)
-    assert "Critical: collapsed" in capsys.readouterr().out
+    assert "Critical: Hidden states have collapsed" in capsys.readouterr().out
 
 
 def test_a_silence_that_matches_nothing_says_so(on_disk, cli):

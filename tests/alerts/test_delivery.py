@@ -75,8 +75,8 @@ def test_a_webhook_gets_follow_ups_that_name_their_run(verdicts, slack, use, del
     whole_incident(verdicts)
     deliver()
     assert [message.title for message in slack.messages] == [
-        "Warning: loss_rose in sft",
-        "Escalated (critical): nonfinite in sft",
+        "Warning: Loss is 12% above its best (sft, step 100)",
+        "Escalated (critical): 3 values are NaN (sft, step 200)",
         "Recovered: sft",
     ]
 
@@ -85,7 +85,7 @@ def test_without_slack_alerts_go_to_the_console(verdicts, deliver, capsys):
     verdicts.screen(100, COLLAPSED, run=HOSTILE)
     assert deliver() == deliver() == 0
     printed = capsys.readouterr().out
-    assert printed.count("Critical: collapsed") == 1
+    assert printed.count("Critical: Hidden states have collapsed") == 1
     assert "\x1b" not in printed
     assert "\nforged" not in printed
 
@@ -220,7 +220,9 @@ def test_a_workflow_gets_flat_text_once(verdicts, slack, use, deliver, path):
     use(slack.webhook_environment | {"SLACK_WEBHOOK_URL": slack.url + path})
     verdicts.screen(100, NONFINITE)
     assert deliver() == deliver() == 0
-    assert [message.title for message in slack.messages] == ["Critical: nonfinite in sft"]
+    assert [message.title for message in slack.messages] == [
+        "Critical: 3 values are NaN (sft, step 100)"
+    ]
 
 
 @pytest.mark.parametrize("body", ["<html>Sign in to this network</html>", '{"ok": false}'])
@@ -243,7 +245,7 @@ def test_a_receiver_that_is_set_up_later_hears_once_of_what_is_still_open(
     verdicts.screen(300)
     deliver()
     alert, over = slack.messages
-    assert (alert.title, over.thread_ts) == ("Critical: nonfinite in sft", alert.ts)
+    assert (alert.title, over.thread_ts) == ("Critical: 3 values are NaN (sft, step 200)", alert.ts)
     assert [event["type"] for event in slack.events] == ["opened", "resolved"]
 
 

@@ -44,14 +44,14 @@ def test_many_rules_and_checkpoints_make_one_alert_with_the_evidence(verdicts):
     verdicts.screen(400, LOSS_ROSE)
     (event,) = verdicts.events
     assert compose(event).lines[:-1] == [
-        "Critical: collapsed, loss_rose in sft",
+        "Critical: Hidden states have collapsed (sft, step 200)",
+        "Likely cause: The learning rate is too high.",
+        "Go back to: sft/checkpoint-100 (the last good checkpoint).",
+        "What to try: Resume with a lower one.",
         "Checkpoint: sft/checkpoint-200",
         "collapsed: Hidden states have collapsed.",
         "hidden_dispersion 0.05, peak 0.31 at sft/checkpoint-100",
         "loss_rose: Loss is 12% above its best.",
-        "Last good checkpoint: sft/checkpoint-100",
-        "Likely causes: The learning rate is too high.",
-        "What to try: Resume with a lower one.",
     ]
 
 
@@ -86,7 +86,9 @@ def test_a_bad_checkpoint_found_late_is_told_once_as_over(verdicts):
     verdicts.screen(300, COLLAPSED)
     verdicts.screen(200, COLLAPSED)
     (event,) = verdicts.events
-    assert compose(event).title == "Critical, now over: collapsed in sft"
+    assert (
+        compose(event).title == "Critical, now over: Hidden states have collapsed (sft, step 300)"
+    )
 
 
 def test_trouble_that_backfill_splits_off_is_still_told(verdicts):
@@ -133,7 +135,7 @@ def test_newest_first_under_the_default_policy_gives_one_alert(verdicts):
             ledgers.record(connection, measurement, criteria)
             update_run(connection, OwnedRun(ledgers.OWNER, "/sft"), verdicts.route)
     (event,) = verdicts.events
-    assert "hidden_dispersion 0.02, peak 0.3 at sft/checkpoint-1" in text_of(event)
+    assert "is 0.02, from a peak of 0.3" in text_of(event)
     assert verdicts.incidents[0].report.last_good == "sft/checkpoint-2"
 
 
@@ -290,7 +292,7 @@ def test_a_single_problem_on_first_scan_is_a_normal_alert_with_the_whole_picture
         verdicts.screen(step, *findings, first_scan=True)
     verdicts.end_first_scan()
     assert verdicts.told == ["opened"]
-    assert "Last good checkpoint: sft/checkpoint-100" in text_of(verdicts.events[0])
+    assert "Go back to: sft/checkpoint-100" in text_of(verdicts.events[0])
 
 
 def test_a_first_scan_that_never_ends_still_gives_its_digest(verdicts):

@@ -55,7 +55,7 @@ def test_a_rank_between_a_bad_save_and_the_poll_costs_no_alert(cli, measurer):
     write_checkpoint("runs/a", 20, cut=100, age=600)
     cli("rank", "runs/a")
     write_config(depth="sample", settle="1ms")
-    assert "Critical: truncated" in cli("watch", "--once").out
+    assert "Critical: Weights are cut short" in cli("watch", "--once").out
 
 
 def test_another_policy_never_makes_the_daemon_page(cli, measurer):
@@ -118,7 +118,7 @@ def test_an_adapter_is_measured_again_when_its_base_changes(cli, measurer, base)
     ruin(folder)
 
     assert verdicts(cli(*check)) == ["critical"]
-    assert "Critical: nonfinite_weights" in cli("watch", "--once").out
+    assert "Critical: Weights hold NaN" in cli("watch", "--once").out
 
 
 def test_an_adapter_recovers_when_its_base_appears(cli, measurer):
@@ -152,7 +152,7 @@ def test_weights_swapped_in_under_the_same_size_and_time_are_screened_again(cli,
     was = weights.stat()
     ruin(weights.parent)
     os.utime(weights, ns=(was.st_atime_ns, was.st_mtime_ns))
-    assert "Critical: nonfinite_weights" in cli("watch", "--once").out
+    assert "Critical: Weights hold NaN" in cli("watch", "--once").out
     weights.chmod(0o600)  # The same save again, which is no news.
     assert (cli("watch", "--once").out, len(query("FROM results"))) == ("", 1)
 
@@ -250,7 +250,7 @@ def test_a_folder_saved_over_with_an_earlier_step_is_not_vouched_for_by_the_late
         shutil.rmtree("runs/a/last", ignore_errors=True)
         write_checkpoint("runs/a", step, nan=step == 150).rename("runs/a/last")
         told = cli("watch", "--once").out
-    assert told.startswith("Critical: nonfinite_weights")
+    assert told.startswith("Critical: Weights hold NaN")
     assert query("SELECT verdict, last_good FROM runs") == [("critical", None)]
 
 

@@ -17,7 +17,7 @@ def test_it_is_said_once_and_hides_no_later_trouble(once, slack):
     once()
     [_, alert] = slack.messages
     assert "weights_shrinking" in str(alert)
-    assert "Last good checkpoint: runs/a/checkpoint-30" in str(alert)
+    assert "Go back to: runs/a/checkpoint-30" in str(alert)
 
     for step in (50, 60):
         write_checkpoint("runs/a", step)

@@ -76,11 +76,11 @@ def test_a_daemon_sends_what_waited_repeats_nothing_and_keeps_its_baselines(cli,
 
     titles = [message.text.partition("\n")[0][2:] for message in slack.messages]
     assert sorted(titles) == [
-        "Critical: weights_diverged in runs/broken",
-        "Critical: weights_diverged in runs/recovered",
+        "Critical: The norm of the weights has jumped to 21.1 (runs/broken, step 200)",
+        "Critical: The weights have blown up (runs/recovered, step 400)",
         "Recovered: runs/broken",
     ]
-    assert "Last good checkpoint: runs/recovered/checkpoint-300" in str(slack.messages)
+    assert "Go back to: runs/recovered/checkpoint-300" in str(slack.messages)
 
 
 def test_a_one_off_command_has_its_steps_for_history(cli):

@@ -19,9 +19,13 @@ _NO_MARKUP = {"mrkdwn": False, "parse": "none", "unfurl_links": False, "unfurl_m
 def rich_payload(event: Event, message: Message) -> dict[str, Any]:
     title = _plain(f"{_mark(event)} {message.title}", _HEADER_LIMIT)
     share = min(_SECTION_LIMIT, _TEXT_BUDGET // len(message.sections))
+    # The link is the only markup, and nothing in it comes from outside.
+    link = {"type": "mrkdwn", "text": f"*<{message.link}|Open in screener>*", "verbatim": True}
     blocks = [
         {"type": "header", "text": title},
-        *(_block(section, share) for section in message.sections),
+        *(_block(section, share) for section in message.sections if not section.is_evidence),
+        *([{"type": "section", "text": link}] if message.link else []),
+        *(_block(section, share) for section in message.sections if section.is_evidence),
         {"type": "context", "elements": [_plain(message.footer, _SECTION_LIMIT)]},
     ]
     return plain_payload(message) | {"blocks": blocks}
@@ -31,7 +35,9 @@ def plain_payload(message: Message) -> dict[str, Any]:
     """With blocks, this text is the notification. Without, it is the whole message."""
     share = _PLAIN_LIMIT // len(message.lines) - 1
     # A webhook may link bare addresses whatever ``parse`` says.
-    lines = [line.replace("://", "[:]//") for line in message.lines]
+    lines = [
+        line if line == message.link else line.replace("://", "[:]//") for line in message.lines
+    ]
     text = escape("\n".join(lines), quote=False)
     if len(text) > _PLAIN_LIMIT:
         text = "\n".join(_fit(line, share) for line in lines)
@@ -41,6 +47,8 @@ def plain_payload(message: Message) -> dict[str, Any]:
 def _block(section: Section, limit: int) -> dict[str, Any]:
     first, *rest = section.lines
     text = "\n".join([f"{section.label}: {first}", *(f"• {line}" for line in rest)])
+    if section.is_evidence:
+        return {"type": "context", "elements": [_plain(text, limit)]}
     return {"type": "section", "text": _plain(text, limit)}
 
 

@@ -33,24 +33,28 @@ class Webhook(Receiver):
 
 def incident_json(incident: Snapshot) -> dict[str, Any]:
     """As the webhook and ``screener alerts --format json`` give it."""
-    report = asdict(incident.report)
+    report, findings = asdict(incident.report), incident.report.findings
     return {
         "id": incident.id,
         "kind": incident.kind,
         "state": "open" if incident.is_open else "resolved",
         "severity": incident.severity.value,
         "run": incident.subject if incident.kind == "run" else None,
+        "headline": findings[0].headline,
+        "go_back_to": incident.go_back_to,
         "findings": report.pop("findings"),
         **report,
     }
 
 
 def event_json(event: Event) -> dict[str, Any]:
+    message = compose(event)
     return {
         "id": event.id,
         "type": event.type,
         "created_at": event.created_at.isoformat(timespec="seconds"),
         "source": event.source,
-        "text": "\n".join(compose(event).lines),
+        "text": "\n".join(message.lines),
+        "url": message.link,
         "incidents": [incident_json(incident) for incident in event.incidents],
     }
