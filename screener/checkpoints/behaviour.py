@@ -64,6 +64,15 @@ def differences(a: Behaviour, b: Behaviour) -> list[tuple[str, Any, Any]]:
     return [(key, a[key], b[key]) for key in sorted(a.keys() & b.keys()) if a[key] != b[key]]
 
 
+def stop_tokens(checkpoint: Checkpoint) -> frozenset[int]:
+    """Where generation stops. With nothing stated, servers take the tokenizer's end token."""
+    if (vocabulary := checkpoint.vocabulary) is None:
+        return frozenset()
+    stated = vocabulary.stops or _generation(checkpoint).get("generation.eos_token_id")
+    end = vocabulary.ids.get(vocabulary.named.get("eos_token", ""))
+    return frozenset(stated or ([] if end is None else [end]))
+
+
 def spelling_digest(checkpoint: Checkpoint) -> str:
     """Tells files that were written anew from those that were only copied."""
     files = checkpoint.tokenizer_folder.files if checkpoint.tokenizer_folder else {}

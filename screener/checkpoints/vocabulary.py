@@ -46,6 +46,10 @@ class Vocabulary:
     """Id → its role, for the tokens that the chat template, padding or the end of text use."""
     spelling: Spelling = Spelling.PLAIN
     chat_template: str = ""
+    named: Mapping[str, str] = field(default_factory=dict)
+    """The pieces that a chat template may call by name, such as ``bos_token``."""
+    stops: frozenset[int] = frozenset()
+    """Those that end generation, where the weights file decides that and no config."""
     settings: Mapping[str, Any] = field(default_factory=dict)
     """What else decides which ids a text gets, as far as the tokenizer's files say."""
 

@@ -108,7 +108,8 @@ def compare(a: str, b: str, settings: Settings, measurer: Measurer | None = None
         if divergence.share < 1:
             unchecked[f"{1 - divergence.share:.0%} of the passages"] = "they are split differently"
     losses = _loss_changes(before.measurement, after.measurement, recipe)
-    if losses and (lacking := sorted(recipe.reference.keys() - losses.keys())):
+    expected = {domain for domain, text in recipe.reference.items() if not text.incidental}
+    if losses and (lacking := sorted(expected - losses.keys())):
         notes.append(f"Too few passages of {', '.join(lacking)} have a loss for both to compare.")
     return Diff(
         before,

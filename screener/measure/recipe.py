@@ -54,7 +54,8 @@ class Recipe:
 
     @cached_property
     def metrics(self) -> list[Metric]:
-        return catalog.expand(self.token_domains, self.reference or catalog.TEXT_DOMAINS)
+        pairs = [domain for domain, text in self.reference.items() if text.has_pairs]
+        return catalog.expand(self.token_domains, self.reference or catalog.TEXT_DOMAINS, pairs)
 
     @cached_property
     def measured_metrics(self) -> list[Metric]:

@@ -25,6 +25,7 @@ def is_possible(measurement: Measurement, recipe: Recipe) -> bool:
     return any(
         0 < len(readings.vectors.get(f"bits_per_byte_{domain}", ())) < len(text.passages)
         for domain, text in recipe.reference.items()
+        if not text.incidental
     )
 
 

@@ -17,6 +17,7 @@ def texts():
     return {
         domain: [" ".join(passage.split())[:120].strip() for passage in text.passages[:12]]
         for domain, text in load_reference({}).items()
+        if not text.conversations
     }
 
 

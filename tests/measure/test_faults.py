@@ -100,6 +100,7 @@ def with_tokens(rows=None, *, template=CHAT, model=trained_llama, **special):
             network.resize_token_embeddings(len(tokenizer))
             with torch.no_grad():
                 rows(network.model.embed_tokens.weight, network.lm_head.weight)
+        network.generation_config.eos_token_id = [0, 769] if template and not special else 0
         save(network, path, tokenizer=tokenizer)
 
     return build

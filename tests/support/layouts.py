@@ -177,6 +177,8 @@ def _add_tokenizer(writer, tokenizer):
     writer.add_token_types([TokenType.CONTROL if i in special else TokenType.NORMAL for i in ids])
     writer.add_token_merges([" ".join(pair) for pair in merges])
     writer.add_eos_token_id(tokenizer.eos_token_id)
+    if tokenizer.chat_template:
+        writer.add_chat_template(tokenizer.chat_template)
 
 
 def write_adapter(folder, base, value=0.01, width=32):

@@ -2,10 +2,10 @@
 
 from screener.checkpoints.opening import open_checkpoint
 from screener.core.resources import Resources
-from screener.measure.probe.reference import ReferenceText, load_reference
+from screener.measure.probe.reference import load_reference
 from screener.sources.local.directories import local_folder
 
-REFERENCE = {name: ReferenceText.of(text.passages[:3]) for name, text in load_reference({}).items()}
+REFERENCE = {name: load_reference({})[name].first(3) for name in ("prose", "math", "code")}
 CPU = Resources(device="cpu")
 
 

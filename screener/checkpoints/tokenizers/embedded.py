@@ -1,6 +1,7 @@
 """The vocabulary that a GGUF file carries in its metadata."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 from screener.checkpoints.tokenizers.roles import with_roles
@@ -8,6 +9,14 @@ from screener.checkpoints.vocabulary import MAX_TOKENS, Role, Vocabulary, build_
 
 _NORMAL, _UNUSED, _BYTE = 1, 5, 6  # gguf.TokenType
 _ROLE_KEYS = {Role.END: ("eos", "eot"), Role.START: ("bos",), Role.PADDING: ("padding",)}
+_NAMES = {"bos_token": "bos", "eos_token": "eos", "pad_token": "padding", "unk_token": "unknown"}
+# llama.cpp stops at these by their spelling, whatever the metadata says.
+_KNOWN_STOPS = (
+    *("<|eot_id|>", "<|eom_id|>", "<|im_end|>", "<|end|>", "<|return|>", "<|call|>", "</s>"),
+    *("<end_of_turn>", "<turn|>", "<eos>", "<|endoftext|>", "<|end_of_text|>", "<EOT>", "[EOT]"),
+    *("[EOS]", "[e~[", "<end_of_utterance>", "<\uff5cend▁of▁sentence\uff5c>"),
+)
+_TEMPLATE = "tokenizer.chat_template"
 
 
 def gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary | None:
@@ -28,8 +37,20 @@ def gguf_vocabulary(metadata: Mapping[str, Any]) -> Vocabulary | None:
         role: [metadata.get(f"tokenizer.ggml.{key}_token_id") for key in keys]
         for role, keys in _ROLE_KEYS.items()
     }
-    template = str(metadata.get("tokenizer.chat_template", ""))
+    named_templates = (value for key, value in metadata.items() if key.startswith(f"{_TEMPLATE}."))
+    template = str(metadata.get(_TEMPLATE) or next(named_templates, ""))
     try:
-        return with_roles(build_vocabulary(table, added), declared, template)
+        vocabulary = with_roles(build_vocabulary(table, added), declared, template)
     except ValueError:
         return None
+
+    def piece(key: str) -> str:
+        token = metadata.get(f"tokenizer.ggml.{key}_token_id")
+        return vocabulary.tokens.get(token, "") if type(token) is int else ""
+
+    stops = filter(None, (*map(piece, ("eos", "eot", "eom")), *_KNOWN_STOPS))
+    return replace(
+        vocabulary,
+        named={name: piece(key) for name, key in _NAMES.items() if piece(key)},
+        stops=frozenset(vocabulary.ids[each] for each in stops if each in vocabulary.ids),
+    )

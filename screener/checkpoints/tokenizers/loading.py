@@ -36,6 +36,8 @@ _READERS: Mapping[str, Reader] = {
 _ROLE_KEYS = {Role.END: "eos_token", Role.START: "bos_token", Role.PADDING: "pad_token"}
 # Any other class builds a pre-tokenizer of its own, and saves it over the file's.
 _PLAIN_CLASSES = ("PreTrainedTokenizerFast", "TokenizersBackend")
+_SETTINGS = "tokenizer_config.json"
+_TEMPLATE_HOLDERS = ("chat_template.json", "processor_config.json")
 _TOKENS_REMEMBERED = 600_000  # Four of Qwen's vocabularies, in about 120 MB.
 
 
@@ -47,7 +49,7 @@ def load_vocabulary(folder: Folder, model_folder: Folder, config: Config) -> Voc
     """The vocabulary in ``folder``, with the end tokens that the model generates until."""
     file, read = next(_tokenizer_files(folder))
     settings = read_object(folder, "special_tokens_map.json")
-    settings |= read_object(folder, "tokenizer_config.json")
+    settings |= read_object(folder, _SETTINGS)
     named = {role: _content(settings.get(key)) for role, key in _ROLE_KEYS.items()}
     specials = frozenset(filter(None, [*named.values(), *_listed_specials(settings)]))
     build = _build if file.path else _build_once
@@ -65,8 +67,15 @@ def load_vocabulary(folder: Folder, model_folder: Folder, config: Config) -> Voc
     stated = {**vocabulary.settings, **{_ROLE_KEYS[r]: p for r, p in named.items() if p}}
     if settings.get("tokenizer_class") not in _PLAIN_CLASSES:
         stated.pop("pre_tokenizer", None)
-    vocabulary = replace(vocabulary, settings=stated)
-    return with_roles(vocabulary, declared, _chat_template(folder, settings))
+    by_name = _named_tokens(settings, config, vocabulary)
+    vocabulary = replace(vocabulary, settings=stated, named=by_name)
+    # A tune may save its own template, and leave the tokenizer to its run or its base.
+    own = (
+        ""
+        if model_folder is folder
+        else _chat_template(model_folder, read_object(model_folder, _SETTINGS))
+    )
+    return with_roles(vocabulary, declared, own or _chat_template(folder, settings))
 
 
 def _build(
@@ -114,12 +123,26 @@ def _content(entry: object) -> str | None:
     return text if isinstance(text, str) else None
 
 
+def _named_tokens(
+    settings: Mapping[str, Any], config: Config, vocabulary: Vocabulary
+) -> dict[str, str]:
+    """What the settings leave to the tokenizer's class is taken from the model's config."""
+    ids = {key: sections(config)[-1].get(f"{key}_id") for key in ("bos_token", "eos_token")}
+    usual = {key: vocabulary.tokens.get(token) for key, token in ids.items() if type(token) is int}
+    extra = settings.get("extra_special_tokens")
+    stated = {**usual, **(extra if isinstance(extra, dict) else {}), **settings}
+    pieces = {key: _content(entry) for key, entry in stated.items() if key.endswith("_token")}
+    return {key: piece for key, piece in pieces.items() if piece}
+
+
 def _chat_template(folder: Folder, settings: Mapping[str, Any]) -> str:
+    """From wherever some version of transformers keeps it, for a tokenizer or a processor."""
     if file := folder.files.get("chat_template.jinja"):
         return read_text(file)
-    template = settings.get("chat_template")
-    template = template or read_object(folder, "chat_template.json").get("chat_template")
+    stated = (read_object(folder, name).get("chat_template") for name in _TEMPLATE_HOLDERS)
+    template = settings.get("chat_template") or next(filter(None, stated), None)
     if isinstance(template, list):
-        named = (entry for entry in template if isinstance(entry, dict))
-        template = next((e.get("template") for e in named if e.get("name") == "default"), None)
+        template = {str(e.get("name")): e.get("template") for e in template if isinstance(e, dict)}
+    if isinstance(template, dict):
+        template = template.get("default") or next(iter(template.values()), None)
     return template if isinstance(template, str) else ""

@@ -1,4 +1,4 @@
-"""Streams rows and texts from .txt, .jsonl, .csv and .parquet files."""
+"""Streams rows and texts from .txt, .jsonl, .json, .csv and .parquet files."""
 
 import csv
 import glob
@@ -20,6 +20,7 @@ TEXT_COLUMN = "text"
 MAX_RECORD_CHARACTERS = 10_000_000  # Several long novels.
 MAX_COLUMNS = 10_000
 _DELIMITERS = ",;\t"
+_WRAPPERS = ("data", "instances", "examples", "rows")
 _PARQUET_BATCH = 1024
 _ROW_SIZES = """
     SELECT coalesce(max(size), 0), coalesce(sum(size), 0)
@@ -39,7 +40,7 @@ class Row:
 
     @property
     def number(self) -> int:
-        """The line on which the row ends, or its place in a Parquet file, from 1."""
+        """The line on which the row ends, or its place in a JSON or Parquet file, from 1."""
         return int(self.place.rpartition(" ")[2])
 
     def get(self, column: str) -> Any:
@@ -56,7 +57,11 @@ class Row:
 
     def text(self, column: str = TEXT_COLUMN) -> str:
         """The column's text, the same however it was saved. Indentation is kept."""
-        value = self.get(column)
+        lines = self.clean(column, self.get(column)).split("\n")
+        return "\n".join(line.rstrip() for line in lines).strip("\n")
+
+    def clean(self, column: str, value: object) -> str:
+        """Text from this column, with plain line ends, spaces and accents."""
         if value is None:
             return ""
         if not isinstance(value, str):
@@ -64,8 +69,7 @@ class Row:
         if _NOT_TEXT.search(value):
             raise UsageError(f"{self.place} is not UTF-8 text. Save it as UTF-8.")
         value = unicodedata.normalize("NFC", value).replace("\N{NO-BREAK SPACE}", " ")
-        lines = value.replace("\r\n", "\n").replace("\r", "\n").split("\n")
-        return "\n".join(line.rstrip() for line in lines).strip("\n")
+        return value.replace("\r\n", "\n").replace("\r", "\n")
 
 
 @dataclass(frozen=True)
@@ -144,6 +148,29 @@ def _read_jsonl(path: Path) -> Iterator[Row]:
         if not isinstance(value, dict | str):
             raise UsageError(f"{line.place} is not a JSON object. Write one object on each line.")
         yield Row(line.place, value if isinstance(value, dict) else {TEXT_COLUMN: value})
+
+
+def _read_json(path: Path) -> Iterator[Row]:
+    """A list of rows, perhaps under one key. `datasets` writes JSON Lines under this name too."""
+    text = path.read_text(encoding=ENCODING)
+    if "\0" in text:
+        raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.")
+    try:
+        rows = json.loads(text) if text.strip() else []
+    except (ValueError, RecursionError) as error:
+        fault = getattr(error, "msg", "too deeply nested or too long")
+        if fault == "Extra data":
+            yield from _read_jsonl(path)
+            return
+        place = f"{path}, line {getattr(error, 'lineno', 1)}"
+        raise UsageError(f"{place} is not JSON ({fault}). Write one list of objects.") from error
+    if isinstance(rows, dict):
+        rows = next((rows[key] for key in _WRAPPERS if isinstance(rows.get(key), list)), rows)
+    for number, value in enumerate(rows if isinstance(rows, list) else [rows], 1):
+        place = f"{path}, item {number}"
+        if not isinstance(value, dict | str):
+            raise UsageError(f"{place} is not a JSON object. Write one list of objects.")
+        yield Row(place, value if isinstance(value, dict) else {TEXT_COLUMN: value})
 
 
 def _read_csv(path: Path) -> Iterator[Row]:
@@ -233,5 +260,11 @@ def _read_parquet(path: Path, limit: Limit | None) -> Iterator[Row]:
         ) from error
 
 
-_TEXT_READERS = {".txt": _read_txt, ".jsonl": _read_jsonl, ".csv": _read_csv, ".tsv": _read_csv}
+_TEXT_READERS = {
+    ".txt": _read_txt,
+    ".jsonl": _read_jsonl,
+    ".json": _read_json,
+    ".csv": _read_csv,
+    ".tsv": _read_csv,
+}
 _SUFFIXES = (*_TEXT_READERS, ".parquet")

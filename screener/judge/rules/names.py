@@ -114,7 +114,9 @@ def metric_mistake(metric: str, domains: Collection[str]) -> str | None:
 
 @cache
 def _known_metrics(domains: tuple[str, ...]) -> list[str]:
-    measured = catalog.expand((*catalog.GAP_DOMAINS, *domains), (*catalog.TEXT_DOMAINS, *domains))
+    measured = catalog.expand(
+        (*catalog.GAP_DOMAINS, *domains), (*catalog.TEXT_DOMAINS, *domains), domains
+    )
     return [
         *(metric.name for metric in measured),
         *DOMAIN_NEUTRAL,

@@ -5,6 +5,7 @@ from screener.measure.embeddings.sampling import RowSample
 from screener.measure.faults.adapters import check_adapter
 from screener.measure.faults.heads import check_head
 from screener.measure.faults.structure import check_structure
+from screener.measure.faults.template import check_template
 from screener.measure.faults.tokens import check_tokens
 from screener.measure.readings import Readings
 
@@ -19,4 +20,5 @@ def check_faults(
     check_structure(checkpoint, readings)
     check_adapter(checkpoint, readings)
     check_head(checkpoint, input_sample, output_sample, readings)
+    check_template(checkpoint, readings)
     check_tokens(checkpoint, input_sample, output_sample, readings)

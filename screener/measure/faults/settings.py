@@ -3,7 +3,6 @@
 from screener.checkpoints import config as configs
 from screener.checkpoints.behaviour import Behaviour
 from screener.checkpoints.checkpoint import Checkpoint
-from screener.core.text import printable
 from screener.measure.faults.counts import record_names
 from screener.measure.readings import Readings
 
@@ -17,18 +16,10 @@ def check_settings(checkpoint: Checkpoint, behaviour: Behaviour, readings: Readi
     readings.record("declares_float16", "float16" in stated)
     record_names(readings, "undeclared_quantization", _undeclared_codes(checkpoint))
     if checkpoint.vocabulary is None:
-        readings.skip(["tokenizer_truncation", "end_token_ignored"], checkpoint.no_vocabulary)
+        readings.skip(["tokenizer_truncation"], checkpoint.no_vocabulary)
         return
     limit = behaviour.get("tokenizer.truncation")
     readings.record("tokenizer_truncation", limit if isinstance(limit, int) else 0)
-
-    piece, stops = behaviour.get("tokenizer.eos_token"), behaviour.get("generation.eos_token_id")
-    end, template = checkpoint.vocabulary.ids.get(str(piece)), checkpoint.vocabulary.chat_template
-    ends_turns = end is not None and ("eos_token" in template or str(piece) in template)
-    generates = isinstance(stops, list) and configs.predicts_text(checkpoint.config)
-    ignored = ends_turns and generates and end not in (stops or ())
-    evidence = f"turns end with {piece} (id {end}), but eos_token_id is {stops}"
-    readings.record("end_token_ignored", ignored, evidence=printable(evidence) if ignored else "")
 
 
 def _undeclared_codes(checkpoint: Checkpoint) -> list[str]:

@@ -18,7 +18,7 @@ METRICS = (
     *trainer.METRICS,
 )
 GAP_DOMAINS = ("math", "code")
-TEXT_DOMAINS = ("prose", "math", "code")
+TEXT_DOMAINS = ("prose", "math", "code", chat.CHAT)
 STDERR = "_stderr"
 """Suffix under which a metric's standard error is reported."""
 
@@ -45,14 +45,18 @@ def lookup(name: str) -> Metric | None:
 
 
 def expand(
-    gap_domains: Iterable[str] = GAP_DOMAINS, text_domains: Iterable[str] = TEXT_DOMAINS
+    gap_domains: Iterable[str] = GAP_DOMAINS,
+    text_domains: Iterable[str] = TEXT_DOMAINS,
+    pair_domains: Iterable[str] = (),
 ) -> list[Metric]:
     """Every metric, with one entry for each domain of those that take a domain."""
-    gaps, texts = list(gap_domains), list(text_domains)
+    gaps, texts, pairs = list(gap_domains), list(text_domains), list(pair_domains)
     expanded = []
     for metric in METRICS:
         if "{domain}" in metric.name:
-            domains = texts if metric.depth is Depth.PROBE else gaps
+            domains = (
+                pairs if metric in chat.PAIRS else texts if metric.depth is Depth.PROBE else gaps
+            )
             expanded += [_for_domain(metric, domain) for domain in domains]
         else:
             expanded.append(metric)

@@ -15,6 +15,7 @@ TEMPLATE = (
     Metric("template_broken", _SAMPLE, "1 if the chat template does not render", "lower"),
     Metric("unknown_markers", _SAMPLE, "markers of the chat template that are no token", "lower"),
     Metric("start_token_doubled", _SAMPLE, "1 if a prompt gets two start tokens", "lower"),
+    Metric("end_token_ignored", _SAMPLE, "1 if a turn's end is no stop token", "lower", version=2),
 )
 TURNS = (
     Metric("end_of_turn_probability", _PROBE, "median chance of stopping after answers", "higher"),

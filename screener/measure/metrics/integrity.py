@@ -27,7 +27,6 @@ _FAULTS = {
     "faint_input_share": "share of common words whose input row is next to zero",
     "tokenizer_damaged": "1 if the tokenizer's files cannot be read",
     "tokenizer_truncation": "the length at which tokenizer.json cuts every text, or 0",
-    "end_token_ignored": "1 if generation does not stop at the token that ends a turn",
     "undeclared_quantization": "quantized tensors, where the config declares none",
 }
 _ODDITIES = {

@@ -15,6 +15,7 @@ from screener.checkpoints.config import architecture, model_type
 from screener.checkpoints.documents import read_bytes, read_object
 from screener.checkpoints.formats.stored import StoredTensor
 from screener.checkpoints.tensor import Tensor
+from screener.measure.chat.template import ChatTemplate
 from screener.measure.probe.conversion import Conversion
 from screener.measure.probe.dequantization import can_expand
 from screener.sources.files import Folder
@@ -58,6 +59,8 @@ class Contents:
     overrides: Mapping[str, Any]
     loads_by_name: bool
     tokens: int
+    template: ChatTemplate | None
+    """Only ever rendered in its sandbox."""
 
 
 def contents_of(checkpoint: Checkpoint, conversion: Conversion) -> Contents:
@@ -76,6 +79,7 @@ def contents_of(checkpoint: Checkpoint, conversion: Conversion) -> Contents:
         overrides=conversion.overrides,
         loads_by_name=weights.loads_by_name and not (weights.adapter or can_expand(config)),
         tokens=len(checkpoint.vocabulary.tokens) if checkpoint.vocabulary else 0,
+        template=ChatTemplate.of(checkpoint),
     )
 
 

@@ -15,6 +15,7 @@ from screener.measure.probe.measuring import measure
 from screener.measure.probe.model import LanguageModel
 from screener.measure.probe.passages import Window, default_budget
 from screener.measure.probe.prober import Divergence, Job, Pair
+from screener.measure.probe.turns import Turn
 
 _TOP: Statistics = {"top": lambda p: p.log_probabilities.max(dim=1).indices.float()}
 
@@ -25,6 +26,8 @@ class _Pass:
 
     against: "tuple[LanguageModel, _Pass] | None" = None
     kept: dict[Window, Outcome] = field(default_factory=dict)
+    texts: list[Window] = field(default_factory=list)
+    """Without the conversations, which each model reads under its own template."""
 
     def __call__(
         self, model: LanguageModel, windows: Sequence[Window], statistics: Statistics
@@ -34,6 +37,7 @@ class _Pass:
             statistics["kl"] = _Replay(self.against[0], self.against[1].kept, windows).kl
         outcomes = forward(model, windows, statistics)
         self.kept |= zip(map(_text, windows), outcomes, strict=True)
+        self.texts += [_text(window) for window in windows if not isinstance(window, Turn)]
         return outcomes
 
 
@@ -56,7 +60,7 @@ def measure_pair(a: LanguageModel, b: LanguageModel, jobs: Sequence[Job]) -> Pai
     agrees = np.concatenate(
         [theirs.by_token["top"] == own.by_token["top"] for theirs, own in pairs]
     )
-    share = len(pairs) / len(second.kept)
+    share = np.mean([text in first.kept for text in second.texts] or [1]).item()
     return Pair(readings, Divergence(max(0.0, float(kl)), float(agrees.mean()), share))
 
 

@@ -90,7 +90,7 @@ def load(
         network, _ = build(state_dict=lazy | vectors)
         fits = keep and 4 * network.num_parameters() < room(device, resources) / 2
         _place(network, device, keep=fits)
-        yield LanguageModel(network, tokenizer, stream, room(device, resources))
+        yield LanguageModel(network, tokenizer, stream, room(device, resources), contents.template)
 
 
 @contextmanager

@@ -5,16 +5,22 @@ from itertools import islice
 
 import numpy as np
 
+from screener.core.errors import UnsupportedError
 from screener.core.text import name_some
 from screener.measure.geometry import dispersion
+from screener.measure.metrics.chat import CHAT, PAIRS
 from screener.measure.metrics.forward import weights_of
+from screener.measure.probe import manners
 from screener.measure.probe.batches import LOSS, Outcome, forward
+from screener.measure.probe.manners import Scored
 from screener.measure.probe.model import LanguageModel
 from screener.measure.probe.passages import Passage, default_budget, within_budget
 from screener.measure.probe.reference import ReferenceText
 from screener.measure.probe.soundness import Calibration, record_round_trip, watching_activations
+from screener.measure.probe.turns import Turn, encode_turns
 from screener.measure.readings import Readings
 
+_NO_TEMPLATE = "the model has no chat template"
 _STATES_DOMAIN = "prose"
 _STATE_METRICS = (
     "hidden_dispersion",
@@ -24,9 +30,8 @@ _STATE_METRICS = (
 )
 # An unknown token stands for any text at no cost, so past this share the loss is flattered.
 _MAX_UNKNOWN_SHARE = 0.05
-
-Scored = Mapping[Passage, Sequence[Outcome]]
-"""Each passage's outcomes, one for each of its windows."""
+# Of the other text's tokens. With their rendering, conversations then add under 30% to the time.
+_INCIDENTAL_SHARE = 0.25
 
 
 def measure(
@@ -38,52 +43,90 @@ def measure(
 ) -> Readings:
     readings, encoded = Readings(), {}
     for domain, text in reference.items():
-        passages: Sequence[Passage] = model.encode(text.passages)
-        if _spelled(passages, model.tokenizer.unk_token_id):
-            encoded[domain] = passages
+        if isinstance(found := _encode(model, domain, text), str):
+            readings.skip(_metrics(domain, text), found)
         else:
-            readings.skip(
-                _metrics(domain), f"the tokenizer cannot spell the {domain} reference text"
-            )
+            encoded[domain] = found
+    incidental = {d: encoded.pop(d) for d in list(encoded) if reference[d].incidental}
     chosen = within_budget(encoded, budget or default_budget(model.network.num_parameters()))
-    windows = [w for passages in chosen.values() for p in passages for w in p.windows]
     calibration, nonfinite = Calibration(chosen), {}
-    with watching_activations(model.body, readings):
-        outcomes = iter(run(model, windows, {**LOSS, "entropy": calibration}))
-    calibration.record(readings)
     record_round_trip(model.tokenizer, {d: reference[d].passages for d in chosen}, readings)
+    chosen |= within_budget(incidental, _INCIDENTAL_SHARE * _count_tokens(chosen))
+    windows = [w for passages in chosen.values() for p in passages for w in p.windows]
+    with watching_activations(model.body, readings):
+        outcomes = iter(run(model, windows, {**LOSS, "entropy": calibration, **manners.STATISTICS}))
+    calibration.record(readings)
 
+    chats = {}
     for domain, passages in chosen.items():
+        # Of the passages that were read, so that a mean is never compared with one over others.
+        text = reference[domain].first(len(passages))
         scored = {p: list(islice(outcomes, len(p.windows))) for p in passages if p.windows}
         nonfinite[domain] = sum(not each.finite for some in scored.values() for each in some)
-        if nonfinite[domain]:
-            readings.skip(
-                _metrics(domain), f"outputs on the {domain} reference text are not finite"
-            )
-            continue
-        # Of the passages that were read, so that a mean is never compared with one over others.
-        digest = ReferenceText.of(reference[domain].passages[: len(passages)]).digest
-        _record_loss(f"bits_per_byte_{domain}", scored, digest, readings)
-        if domain == _STATES_DOMAIN:
-            _record_states(scored, digest, tokenizer_family, readings)
+        if nonfinite[domain] or not scored:
+            fault = "are not finite" if scored else "are too few"
+            reason = f"outputs on the {domain} reference text {fault}"
+            readings.skip(_metrics(domain, text), reason)
+        elif text.conversations:
+            bits = {
+                passage: manners.answer_bits(passage, some)[0] for passage, some in scored.items()
+            }
+            _record_loss(f"bits_per_byte_{domain}", bits, text.digest, readings)
+            manners.record_preferences(domain, scored, text.digest, readings)
+            if model.template and not isinstance(text.conversations[0].prompt, str):
+                chats[domain] = scored, text.digest
+        else:
+            bits = {passage: sum(each.bits for each in some) for passage, some in scored.items()}
+            _record_loss(f"bits_per_byte_{domain}", bits, text.digest, readings)
+            if domain == _STATES_DOMAIN:
+                _record_states(scored, text.digest, tokenizer_family, readings)
+    manners.record_turns(chats, readings)
+    unread = readings.unchecked.get(f"bits_per_byte_{CHAT}", "the chat text holds no turns")
+    readings.skip(manners.TURN_METRICS, unread if model.template else _NO_TEMPLATE)
 
     evidence = name_some(f"{count} in {domain}" for domain, count in nonfinite.items() if count)
     readings.record("nonfinite_outputs", sum(nonfinite.values()), evidence=evidence)
-    readings.record("probe_tokens", sum(len(w.ids) for w in windows), evidence=model.hardware)
+    readings.record("probe_tokens", _count_tokens(chosen), evidence=model.hardware)
     return readings
 
 
-def _metrics(domain: str) -> list[str]:
-    return [f"bits_per_byte_{domain}", *(_STATE_METRICS if domain == _STATES_DOMAIN else ())]
+def _encode(model: LanguageModel, domain: str, text: ReferenceText) -> Sequence[Passage] | str:
+    """Or why the model cannot read it."""
+    if text.incidental and not model.template:
+        return _NO_TEMPLATE
+    if text.conversations:
+        try:
+            passages = encode_turns(model, text.conversations)
+        except UnsupportedError as error:
+            return f"the {domain} conversations cannot be read: {error}"
+    else:
+        passages = model.encode(text.passages)
+    if not _spelled(passages, model.tokenizer.unk_token_id):
+        return f"the tokenizer cannot spell the {domain} reference text"
+    return passages
+
+
+def _count_tokens(domains: Mapping[str, Sequence[Passage]]) -> int:
+    return sum(len(w.ids) for passages in domains.values() for p in passages for w in p.windows)
+
+
+def _metrics(domain: str, text: ReferenceText) -> list[str]:
+    names = [f"bits_per_byte_{domain}", *(_STATE_METRICS if domain == _STATES_DOMAIN else ())]
+    return names + [metric.name.format(domain=domain) for metric in PAIRS if text.has_pairs]
 
 
 def _spelled(passages: Sequence[Passage], unknown: int | None) -> bool:
-    ids = [token for p in passages for w in p.windows for token in w.ids[w.text_from :]]
+    """Many tokenizers' unknown token is also a template's marker, so only answers count."""
+    spans = (
+        w.ids[w.scored_from :][: w.answer_tokens] if isinstance(w, Turn) else w.ids[w.text_from :]
+        for passage in passages
+        for w in passage.windows
+    )
+    ids = [token for span in spans for token in span]
     return bool(ids) and sum(token == unknown for token in ids) <= _MAX_UNKNOWN_SHARE * len(ids)
 
 
-def _record_loss(name: str, scored: Scored, digest: str, readings: Readings) -> None:
-    bits = {passage: sum(each.bits for each in some) for passage, some in scored.items()}
+def _record_loss(name: str, bits: Mapping[Passage, float], digest: str, readings: Readings) -> None:
     value, stderr = dispersion.ratio_of_sums([*bits.values()], [p.scored_bytes for p in bits])
     readings.record(name, value, stderr=stderr, reference=digest)
     readings.record_vector(name, {p.id: bits[p] / p.scored_bytes for p in bits if p.scored_bytes})

@@ -9,6 +9,7 @@ import torch
 from transformers import PreTrainedModel, PreTrainedTokenizerBase
 
 from screener.core.errors import UnsupportedError
+from screener.measure.chat.template import ChatTemplate
 from screener.measure.probe.padding import running, skipping_padding
 from screener.measure.probe.passages import Passage, encode
 from screener.measure.probe.stream import Stream
@@ -35,6 +36,7 @@ class LanguageModel:
         tokenizer: PreTrainedTokenizerBase,
         stream: Stream | None = None,
         room: int = 1 << 32,
+        template: ChatTemplate | None = None,
     ) -> None:
         """``stream`` feeds the network's lazy weights, if it has any. ``room`` is in bytes."""
         if other := {p.dtype for p in network.parameters() if p.is_floating_point()} - {
@@ -42,6 +44,7 @@ class LanguageModel:
         }:
             raise UnsupportedError(f"the probe computes in float32, not in {other.pop()}")
         self.network, self.tokenizer, self.room = network.eval(), tokenizer, room
+        self.template = template
         self.context_length = _context_length(network)
         self.device = network.device
         self.rows: int = network.config.get_text_config().vocab_size
@@ -61,12 +64,15 @@ class LanguageModel:
 
     def encode(self, texts: Sequence[str]) -> list[Passage]:
         passages = encode(self.tokenizer, texts, self.context_length)
+        self.check_rows(passages)
+        return passages
+
+    def check_rows(self, passages: Sequence[Passage]) -> None:
         highest = max((max(w.ids) for p in passages for w in p.windows), default=0)
         if highest >= self.rows:
             raise UnsupportedError(
                 f"the tokenizer gives token {highest:,}, but the model has {self.rows:,} rows"
             )
-        return passages
 
     def states(self, ids: torch.Tensor, lengths: Sequence[int] = ()) -> torch.Tensor:
         """[batch, length] ids to [batch, length, width] states after the last norm.

@@ -1,11 +1,12 @@
 """Turns passages into the token sequences that a model reads, as many as a budget allows."""
 
-import hashlib
 import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
 from transformers import PreTrainedTokenizerBase
+
+from screener.measure.probe.reference import passage_id
 
 _LONGEST_CHARACTER = 5  # In tokens: four bytes of UTF-8, after a word-start mark.
 # From so many parameters up, so many tokens. Steps, so that a few new rows do not change the text.
@@ -47,8 +48,7 @@ def encode(
     for text, ids in zip(texts, encoded["input_ids"], strict=True):
         given, given_bytes = _opening(tokenizer, ids)
         windows = tuple(_windows(start, ids, given, context_length))
-        name = hashlib.sha256(text.encode()).hexdigest()[:12]
-        passages.append(Passage(name, windows, len(text.encode()) - given_bytes))
+        passages.append(Passage(passage_id(text), windows, len(text.encode()) - given_bytes))
     return passages
 
 

@@ -3,14 +3,18 @@
 import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
-from importlib import resources
-from itertools import groupby
+from dataclasses import dataclass, replace
+from functools import cache
+from itertools import accumulate, chain, groupby
 from pathlib import Path
+from typing import TypeVar
 
+from screener.core.conversations import Conversation, Message
 from screener.core.errors import UsageError
-from screener.core.userfiles.records import Limit, read_texts
+from screener.core.userfiles.conversations import conversation_in, holds_conversation
+from screener.core.userfiles.records import Limit, read_rows
 from screener.measure.metrics.catalog import TEXT_DOMAINS
+from screener.measure.metrics.chat import CHAT
 
 # In characters: about 50 to 250 tokens. A shorter passage is mostly guesswork without context.
 SHORTEST_PASSAGE = 200
@@ -23,6 +27,10 @@ MAX_FILE_BYTES = 200_000_000
 _LIMIT = Limit(MAX_FILE_BYTES, 5_000_000, f"Give a part: only {MAX_PASSAGES} passages are used.")
 _REMEMBERED_LINES = 1_000_000  # About 70 MB.
 _SEPARATOR = "\n%%\n"
+_TEXT = Path(__file__).with_name("text")
+_LONGEST_PROMPT = 2000
+
+T = TypeVar("T", str, Conversation)
 
 
 @dataclass(frozen=True)
@@ -30,11 +38,31 @@ class ReferenceText:
     passages: tuple[str, ...]
     digest: str
     """Of the passages alone, so that a file's name, format and line ends do not change it."""
+    conversations: tuple[Conversation, ...] = ()
+    """If only answers are scored: the conversation of which each passage is the transcript."""
+    incidental: bool = False
+    """Read only by a model with a chat template, and outside the budget of the other text."""
 
     @classmethod
     def of(cls, passages: Iterable[str]) -> "ReferenceText":
         kept = tuple(passages)
-        return cls(kept, hashlib.sha256(json.dumps(kept).encode()).hexdigest()[:16])
+        return cls(kept, _hash(json.dumps(kept))[:16])
+
+    @classmethod
+    def of_conversations(cls, conversations: Iterable[Conversation]) -> "ReferenceText":
+        kept = tuple(conversations)
+        digest = _hash(json.dumps([[*vars(each).values()] for each in kept]))[:16]
+        return cls(tuple(each.transcript for each in kept), digest, kept)
+
+    def first(self, count: int) -> "ReferenceText":
+        if self.conversations:
+            some = self.of_conversations(self.conversations[:count])
+            return replace(some, incidental=self.incidental)
+        return self.of(self.passages[:count])
+
+    @property
+    def has_pairs(self) -> bool:
+        return any(each.rejected for each in self.conversations)
 
 
 def load_reference(users: Mapping[str, Path]) -> dict[str, ReferenceText]:
@@ -43,25 +71,87 @@ def load_reference(users: Mapping[str, Path]) -> dict[str, ReferenceText]:
     return built_in | {domain: _sample(path) for domain, path in users.items()}
 
 
+def passage_id(text: str) -> str:
+    """Its label in a stored vector."""
+    return _hash(text)[:12]
+
+
+def passages_by_id(reference: Mapping[str, ReferenceText]) -> dict[str, str]:
+    return {passage_id(each): each for text in reference.values() for each in text.passages}
+
+
+def _hash(text: str) -> str:
+    return hashlib.sha256(text.encode()).hexdigest()
+
+
+@cache
 def _built_in(domain: str) -> ReferenceText:
-    file = resources.files("screener.measure.probe") / "text" / f"{domain}.txt"
-    return ReferenceText.of(file.read_text(encoding="utf-8").rstrip("\n").split(_SEPARATOR))
+    if domain == CHAT:
+        found = filter(None, map(conversation_in, read_rows(_TEXT / "chat.jsonl")))
+        return replace(ReferenceText.of_conversations(found), incidental=True)
+    text = (_TEXT / f"{domain}.txt").read_text(encoding="utf-8")
+    return ReferenceText.of(text.rstrip("\n").split(_SEPARATOR))
 
 
 def _sample(path: Path) -> ReferenceText:
-    passages = _lowest_hashes(_fresh_passages(read_texts(path, limit=_LIMIT)))
+    """The first row tells whether the file holds texts or conversations."""
+    rows = read_rows(path, _LIMIT)
+    if first := next(rows, None):
+        rows = chain([first], rows)
+        if holds_conversation(first):
+            return _sample_conversations(path, filter(None, map(conversation_in, rows)))
+    passages = _lowest_hashes(_fresh_passages(filter(None, (row.text() for row in rows))))
     if not any(len(passage.split()) > 1 or len(passage) > 20 for passage in passages):
         raise UsageError(f"{path} holds no text to measure. Give it at least a sentence.")
     return ReferenceText.of(passages)
 
 
-def _lowest_hashes(passages: Iterable[str]) -> list[str]:
+def _sample_conversations(path: Path, conversations: Iterable[Conversation]) -> ReferenceText:
+    """Prompts cost as much as answers, so both count towards the most text that a file gives."""
+    sample = _lowest_hashes(filter(None, map(_shortened, conversations)))
+    if not sample:
+        raise UsageError(f"{path} holds no answer to score. Give it a prompt and its answer.")
+    sizes = accumulate(len(each.plain_prompt) + len(each.answer) for each in sample)
+    count = sum(size <= MAX_PASSAGES * LONGEST_PASSAGE for size in sizes)
+    return ReferenceText.of_conversations(sample[:count])
+
+
+def _shortened(conversation: Conversation) -> Conversation | None:
+    """An answer loses its end. A prompt loses its oldest exchanges, and then its middle."""
+    prompt, rejected = conversation.prompt, conversation.rejected
+    if isinstance(prompt, str):
+        prompt = _without_middle(prompt, _LONGEST_PROMPT)
+    else:
+        system = prompt[: prompt[0].role == "system"]
+        size, start = sum(len(turn.text) for turn in system), len(prompt)
+        for place in reversed(range(len(system), len(prompt))):
+            size += len(prompt[place].text) + len(prompt[place].role)
+            if size > _LONGEST_PROMPT and start < len(prompt):
+                break
+            if prompt[place].role == "user" or place == len(system):
+                start = place
+        prompt = (*system, *prompt[start:])
+        if sum(len(turn.text) for turn in prompt) > _LONGEST_PROMPT:
+            most = _LONGEST_PROMPT // len(prompt)
+            prompt = tuple(Message(role, _without_middle(text, most)) for role, text in prompt)
+    answer, rejected = next(_cut(conversation.answer)), rejected and next(_cut(rejected))
+    if answer == rejected:
+        return None
+    return Conversation(prompt, answer, rejected, whole=answer == conversation.answer)
+
+
+def _without_middle(text: str, most: int) -> str:
+    half = most // 2
+    return text if len(text) <= most else f"{text[:half]} … {text[len(text) - half :]}"
+
+
+def _lowest_hashes(passages: Iterable[T]) -> list[T]:
     """A fair sample of the distinct passages, which needs one pass and no seed."""
-    kept: dict[bytes, str] = {}
+    kept: dict[str, T] = {}
     for passage in passages:
-        kept[hashlib.sha256(passage.encode()).digest()] = passage
+        kept[_hash(passage if isinstance(passage, str) else passage.transcript)] = passage
         if len(kept) > 16 * MAX_PASSAGES:
-            kept = dict(sorted(kept.items())[:MAX_PASSAGES])
+            kept = {digest: kept[digest] for digest in sorted(kept)[:MAX_PASSAGES]}
     return [kept[digest] for digest in sorted(kept)[:MAX_PASSAGES]]
 
 

@@ -18,7 +18,8 @@ def load(path):
 
 def test_built_in_passages_are_distinct_and_of_like_length():
     built_in = load_reference({})
-    assert list(built_in) == ["prose", "math", "code"]
+    assert list(built_in) == ["prose", "math", "code", "chat"]
+    assert len(built_in.pop("chat").conversations) == 24
     for text in built_in.values():
         assert len(set(text.passages)) == len(text.passages) >= 32
         assert all(150 < len(passage) < 350 for passage in text.passages)

@@ -1,0 +1,44 @@
+"""An answer to be scored, with what leads up to it."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+class Message(NamedTuple):
+    role: str
+    """``system``, ``user``, ``assistant`` or ``tool``."""
+    text: str
+
+
+Prompt = tuple[Message, ...]
+
+
+@dataclass(frozen=True)
+class Conversation:
+    prompt: Prompt | str
+    """A string is continued just as it stands, with no chat template."""
+    answer: str
+    rejected: str | None = None
+    """A worse answer to the same prompt."""
+    whole: bool = True
+    """False if the answer has been cut short, so that the turn does not end with it."""
+
+    @property
+    def plain_prompt(self) -> str:
+        """What a model with no chat template reads before the answer."""
+        if isinstance(self.prompt, str):
+            return self.prompt
+        turns = (*self.prompt, Message("assistant", ""))
+        return "\n\n".join(f"{role.capitalize()}: {text}" for role, text in turns)
+
+    @property
+    def transcript(self) -> str:
+        rejected = "" if self.rejected is None else f"\n\nRejected: {self.rejected}"
+        return self.plain_prompt + self.answer + rejected
+
+
+def shared_length(one: Sequence[object], other: Sequence[object]) -> int:
+    """Of the opening that the two have in common."""
+    unlike = (n for n, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(unlike, min(len(one), len(other)))

@@ -1,0 +1,201 @@
+"""Reads a row of tuning data, in the forms that TRL, Axolotl and LLaMA-Factory take."""
+
+import json
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass
+from typing import Any
+
+from screener.core.conversations import Conversation, Message, Prompt, shared_length
+from screener.core.errors import UsageError
+from screener.core.text import name_some
+from screener.core.userfiles.records import TEXT_COLUMN, Row
+
+_TURNS = ("messages", "conversations", "conversation", "chat")
+_QUESTIONS = ("prompt", "instruction", "question", "query", "problem", "input")
+_CONTEXTS = ("input", "context")
+_SYSTEMS = ("system", "system_prompt")
+_ANSWERS = ("completion", "output", "response", "solution", "answer")
+_SIDES = ("chosen", "rejected")
+_ROLES = {
+    **dict.fromkeys(("system", "developer"), "system"),
+    **dict.fromkeys(("user", "human", "prompter"), "user"),
+    **dict.fromkeys(("assistant", "gpt", "chatgpt", "bing", "bard", "bot", "model"), "assistant"),
+    **dict.fromkeys(("tool", "function", "observation", "ipython", "function_response"), "tool"),
+    "function_call": "call",
+}
+_UNWANTED = (False, "false", "False", "FALSE", "0")
+
+
+def holds_conversation(row: Row) -> bool:
+    """A ``text`` column is what a trainer would be pointed at, so it goes first."""
+    columns = {name.casefold() for name in row.values}
+    return TEXT_COLUMN not in columns and not columns.isdisjoint((*_TURNS, *_QUESTIONS, "chosen"))
+
+
+def conversation_in(row: Row) -> Conversation | None:
+    """None if it has no answer to score: a blank one, a tool call, or one marked as bad."""
+    cells = _Cells(row, {name.casefold(): value for name, value in row.values.items()})
+    if "completion" in cells.values and cells.values.get("label") in _UNWANTED:
+        return None
+    if cells.first(*_SIDES):
+        return _pair(cells)
+    if column := cells.first(*_TURNS):
+        return _last_answer(cells.with_system(cells.turns(column)))
+    if not (column := cells.first(*_ANSWERS)):
+        if cells.values.keys() & {*_TURNS, *_ANSWERS, "chosen"}:
+            return None
+        raise UsageError(
+            f"{row.place} has no answer to score, only {name_some(row.values)}. Add a column "
+            f"named {name_some(_ANSWERS)} or messages."
+        )
+    prompt = cells.prompt(column)
+    if isinstance(prompt, str):
+        return Conversation(prompt, cells.text(column).rstrip())
+    return _last_answer((*prompt, *cells.turns(column, "assistant")))
+
+
+def _pair(cells: "_Cells") -> Conversation | None:
+    for column in _SIDES:
+        cells.row.get(column)  # Names the one that is missing.
+    if not all(map(cells.first, _SIDES)):
+        return None
+    if cells.is_text("chosen") and isinstance(prompt := cells.prompt("chosen"), str):
+        chosen, rejected = (cells.text(column).rstrip() for column in _SIDES)
+        if not prompt:  # It is what the two share, up to the last whole word.
+            shared = chosen[: shared_length(chosen, rejected)]
+            prompt = shared[: max(0, *map(shared.rfind, " \n"))]
+            chosen, rejected = chosen.removeprefix(prompt), rejected.removeprefix(prompt)
+        return Conversation(prompt, chosen, rejected) if chosen != rejected else None
+    sides = []
+    for column in _SIDES:
+        turns = cells.turns(column, "assistant")
+        has_prompt = turns and turns[0].role in ("system", "user")
+        sides.append(cells.with_system(turns if has_prompt else (*cells.prompt_turns(), *turns)))
+    parting = shared_length(*sides)
+    if any(turn.role in ("system", "user") for side in sides for turn in side[parting:][:1]):
+        raise UsageError(f"{cells.row.place}: chosen and rejected answer different prompts.")
+    good, bad = (_last_answer(side[: parting + 1]) for side in sides)
+    if good and bad and good.prompt == bad.prompt and good.answer != bad.answer:
+        return Conversation(good.prompt, good.answer, bad.answer)
+    return None
+
+
+def _last_answer(turns: Prompt) -> Conversation | None:
+    for place in reversed(range(1, len(turns))):
+        if turns[place].role == "assistant" and turns[place].text:
+            prompt = (
+                Message("assistant" if role == "call" else role, text)
+                for role, text in turns[:place]
+            )
+            return Conversation(tuple(prompt), turns[place].text)
+    return None
+
+
+@dataclass(frozen=True)
+class _Cells:
+    row: Row
+    values: Mapping[str, Any]
+    """By column, in lower case."""
+
+    def first(self, *columns: str) -> str | None:
+        """The first of these that is not blank."""
+        for column in columns:
+            value = self.values.get(column)
+            if value.strip() if isinstance(value, str) else value not in (None, []):
+                return column
+        return None
+
+    def is_text(self, column: str) -> bool:
+        return not isinstance(self._decoded(column), list | dict)
+
+    def text(self, column: str) -> str:
+        value = self.values[column]
+        return self.row.clean(column, str(value) if type(value) in (int, float) else value)
+
+    def prompt(self, answer: str) -> Prompt | str:
+        """As in TRL, a ``prompt`` string is continued with no template. So is none at all."""
+        asks = self.first(*_TURNS, *_QUESTIONS)
+        continued = answer in ("completion", "chosen") and self.is_text(answer)
+        if continued and not asks:
+            return ""
+        if continued and asks == "prompt" and self.is_text(asks) and not self.first(*_SYSTEMS):
+            return self.text(asks)
+        return self.prompt_turns()
+
+    def prompt_turns(self) -> Prompt:
+        if not (column := self.first(*_TURNS, *_QUESTIONS)):
+            if self.values.keys().isdisjoint((*_TURNS, *_QUESTIONS)):
+                raise UsageError(
+                    f"{self.row.place} has no prompt, only {name_some(self.row.values)}. "
+                    "Add a column named prompt."
+                )
+            return ()
+        turns = self.turns(column, "user")
+        if self.is_text(column) and (more := self.first(*(c for c in _CONTEXTS if c != column))):
+            turns = (Message("user", f"{turns[0].text}\n\n{self.text(more).strip()}"),)
+        return self.with_system((*self._history(), *turns))
+
+    def with_system(self, turns: Prompt) -> Prompt:
+        if (column := self.first(*_SYSTEMS)) and turns and turns[0].role != "system":
+            return (Message("system", self.text(column).strip()), *turns)
+        return turns
+
+    def turns(self, column: str, role: str | None = None) -> Prompt:
+        """With a ``role``, the column may also hold that role's bare text."""
+        if role and self.is_text(column):
+            return (Message(role, self.text(column).strip()),)
+        value = self._decoded(column)
+        if isinstance(value, dict):  # One turn, or a list for each key as `datasets` may save it.
+            lists = value and all(isinstance(each, list) for each in value.values())
+            rows = zip(*value.values(), strict=False) if lists else [value.values()]
+            value = [dict(zip(value, each, strict=True)) for each in rows]
+        if not isinstance(value, list):
+            raise self._misshapen(column, value)
+        turns = (self._message(column, each) for each in value)
+        return tuple(turn for turn in turns if turn.text or turn.role != "system")
+
+    def _history(self) -> Iterator[Message]:
+        earlier = self._decoded("history") if self.first("history") else []
+        for pair in earlier if isinstance(earlier, list) else [earlier]:
+            if isinstance(pair, list) and len(pair) == 2:
+                texts = (self.row.clean("history", text).strip() for text in pair)
+                yield from map(Message, ("user", "assistant"), texts)
+            else:
+                yield self._message("history", pair)
+
+    def _message(self, column: str, turn: object) -> Message:
+        if not isinstance(turn, dict) or turn.keys().isdisjoint(("role", "from")):
+            raise self._misshapen(column, turn)
+        speaker = turn.get("role") or turn.get("from")
+        if not (role := _ROLES.get(str(speaker).strip().casefold())):
+            raise UsageError(
+                f"{self.row.place}: {speaker!r:.40} is no role. "
+                "Use system, user, assistant or tool."
+            )
+        if calls := turn.get("tool_calls") or turn.get("function_call"):
+            return Message("call", json.dumps(calls, default=str, sort_keys=True))
+        if not (keys := [key for key in ("content", "value", "text") if key in turn]):
+            raise self._misshapen(column, turn)
+        content = next((turn[key] for key in keys if turn[key] is not None), None)
+        parts = content if isinstance(content, list) else [content]
+        texts = (part.get("text") if isinstance(part, dict) else part for part in parts)
+        return Message(role, "\n".join(self.row.clean(column, t) for t in texts if t).strip())
+
+    def _decoded(self, column: str) -> Any:
+        """A spreadsheet's cell, and some Parquet files, hold the turns as a JSON string."""
+        value = self.values[column]
+        if isinstance(value, str) and value.lstrip().startswith("["):
+            try:
+                turns = json.loads(value)
+            except (ValueError, RecursionError):
+                return value
+            spoken = (isinstance(t, dict) and t.keys() & {"role", "from"} for t in turns)
+            if column in (*_TURNS, "history") or (turns and all(spoken)):
+                return turns
+        return value
+
+    def _misshapen(self, column: str, value: object) -> UsageError:
+        return UsageError(
+            f"{self.row.place}: {column!r} holds {value!r:.40}. It must be a list of turns, each "
+            'like {"role": "user", "content": "Hello"}.'
+        )

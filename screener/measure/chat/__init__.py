@@ -1,0 +1,1 @@
+"""Renders a checkpoint's chat template, without torch."""

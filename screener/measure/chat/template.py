@@ -1,0 +1,123 @@
+"""What a model's chat template writes before and after an answer."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from functools import lru_cache
+from itertools import product
+from typing import Any
+
+from screener.checkpoints.behaviour import stop_tokens
+from screener.checkpoints.checkpoint import Checkpoint
+from screener.core.conversations import Message, Prompt
+from screener.measure.chat.sandbox import Refusal, render
+
+# It stands in for the answer, which templates trim and rewrite, so that its place can be found.
+_ANSWER = "Qx7answer7xQ"
+# What templates call their switch for reasoning. The answers that are scored come with none.
+_NO_REASONING = {"enable_thinking": False, "thinking": False}
+_OPEN_THOUGHT = re.compile(r"<([\w:]*think\w*)>(\s*)\Z")
+
+
+@dataclass(frozen=True)
+class Frame:
+    before: str
+    after: str = ""
+
+    def before_answer(self, answer: str) -> str:
+        """An answer that brings its own reasoning takes the place of the template's empty one."""
+        if tag := re.match(r"<[\w:]*think\w*>", answer):
+            return re.sub(rf"{tag[0]}\s*</{tag[0][1:]}\s*\Z", "", self.before)
+        return self.before
+
+
+@dataclass(frozen=True)
+class ChatTemplate:
+    source: str
+    named_tokens: tuple[tuple[str, str], ...]
+    """Such as ``bos_token``, with its text."""
+    markers: frozenset[int]
+    """The added tokens that are neither words nor spaces."""
+    stops: frozenset[int]
+    """Those at which generation stops."""
+    needs_start: bool = False
+    """llama.cpp adds the tokenizer's start token where the template has none."""
+
+    @classmethod
+    def of(cls, checkpoint: Checkpoint) -> "ChatTemplate | None":
+        vocabulary = checkpoint.vocabulary
+        if vocabulary is None or not vocabulary.chat_template.strip():
+            return None
+        pieces = ((token, vocabulary.tokens[token].strip(" \t\r\n▁")) for token in vocabulary.added)
+        return cls(
+            vocabulary.chat_template,
+            tuple(vocabulary.named.items()),
+            frozenset(token for token, piece in pieces if piece and not piece.isalnum()),
+            stop_tokens(checkpoint),
+            needs_start=checkpoint.weights.layout == "gguf",
+        )
+
+    def frames(self, prompts: Sequence[Prompt]) -> Sequence[Frame | Refusal]:
+        return _frames(self.source, self.named_tokens, tuple(prompts))
+
+
+@lru_cache(maxsize=32)  # A run's checkpoints share one template, and so do most of an org's.
+def _frames(
+    source: str, named_tokens: tuple[tuple[str, str], ...], prompts: tuple[Prompt, ...]
+) -> tuple[Frame | Refusal, ...]:
+    """Some templates take no system turn, and some want content as a list of parts."""
+    found: dict[Prompt, Frame | Refusal] = {}
+    given = {**dict(named_tokens), **_NO_REASONING, "tools": None, "documents": None}
+    waiting = list(prompts)
+    for in_parts, folded in product((False, True), repeat=2):
+        tried = {p: _fold_system(p) if folded else p for p in waiting if not folded or _system(p)}
+        requests = [given | each for p in tried.values() for each in _requests(p, in_parts)]
+        texts = render(source, requests) if requests else []
+        for prompt, asked, answered in zip(tried, texts[::2], texts[1::2], strict=True):
+            frame = _frame(prompt, asked, answered)
+            if isinstance(frame, Frame) or prompt not in found:  # The first refusal says most.
+                found[prompt] = frame
+        waiting = [p for p in waiting if isinstance(f := found[p], Refusal) and not f.final]
+    return tuple(found[prompt] for prompt in prompts)
+
+
+def _requests(prompt: Prompt, in_parts: bool) -> list[Mapping[str, Any]]:
+    """As a server renders it, and as a trainer does."""
+    messages = [
+        {"role": role, "content": [{"type": "text", "text": text}] if in_parts else text}
+        for role, text in (*prompt, Message("assistant", _ANSWER))
+    ]
+    return [
+        {"messages": messages[:-1], "add_generation_prompt": True},
+        {"messages": messages, "add_generation_prompt": False},
+    ]
+
+
+def _frame(prompt: Prompt, asked: str | Refusal, answered: str | Refusal) -> Frame | Refusal:
+    if isinstance(asked, Refusal):
+        return asked
+    if isinstance(answered, Refusal):
+        return answered
+    before, answer, after = answered.partition(_ANSWER)
+    if not answer:
+        return Refusal("it leaves out the answer")
+    for role, text in (*prompt[: bool(_system(prompt))], prompt[-1]):
+        if max(re.findall(r"\w+", text), key=len, default="") not in before:
+            return Refusal(f"it leaves out the {role}'s turn")
+    # A reasoning model is made to open a thought, which its template strips from a stored turn.
+    if thought := _OPEN_THOUGHT.search(asked):
+        tag, space = thought.groups()
+        if not re.search(rf"<{tag}>\s*</{tag}>\s*\Z", before):
+            before = f"{asked}{space}</{tag}>{2 * space}"
+    elif asked.startswith(before):
+        before = asked
+    return Frame(before, after)
+
+
+def _system(prompt: Prompt) -> str:
+    return prompt[0].text if len(prompt) > 1 and prompt[0].role == "system" else ""
+
+
+def _fold_system(prompt: Prompt) -> Prompt:
+    system, first, *rest = prompt
+    return (Message(first.role, f"{system.text}\n\n{first.text}"), *rest)

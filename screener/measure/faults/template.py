@@ -1,0 +1,85 @@
+"""Faults of the chat template, found by rendering one short conversation."""
+
+import re
+
+from screener.checkpoints import config as configs
+from screener.checkpoints.checkpoint import Checkpoint
+from screener.checkpoints.provenance import is_published_base
+from screener.checkpoints.vocabulary import Vocabulary
+from screener.core.conversations import Message
+from screener.core.text import name_some, printable
+from screener.measure.chat.sandbox import Refusal
+from screener.measure.chat.template import ChatTemplate, Frame
+from screener.measure.metrics import chat
+from screener.measure.readings import Readings
+
+_METRICS = tuple(metric.name for metric in chat.TEMPLATE)
+_PROMPT = (Message("user", "Hello"),)
+_MARKER = re.compile(r"<[|\uff5c][^\s<>]{1,40}>|<\w{1,40}\|>|<(?:start|end)_of_\w{1,40}>|</?s>")
+# Zephyr, Tülu and OLMo were trained on these as ordinary text, as Llama 2 was on [INST].
+_PLAIN_MARKERS = ("<|system|>", "<|user|>", "<|assistant|>")
+_OWNERS = {
+    "<|start_header_id|>": "Llama 3",
+    "<|im_start|>": "ChatML",
+    "<start_of_turn>": "Gemma",
+    "<\uff5cUser\uff5c>": "DeepSeek",
+    "<|channel|>": "gpt-oss",
+}
+
+
+def check_template(checkpoint: Checkpoint, readings: Readings) -> None:
+    if (vocabulary := checkpoint.vocabulary) is None:
+        readings.skip(_METRICS, checkpoint.no_vocabulary)
+        return
+    template = ChatTemplate.of(checkpoint)
+    frame = template.frames([_PROMPT])[0] if template else Frame("")
+    readings.record("has_chat_template", template is not None)
+    _record(readings, "template_broken", frame.reason if isinstance(frame, Refusal) else "")
+    if isinstance(frame, Refusal):
+        readings.skip(_METRICS, "the chat template does not render")
+        return
+    markers = {t: vocabulary.tokens[t].strip() for t in template.markers} if template else {}
+    unknown = _unknown_markers(frame, vocabulary, markers)
+    owner = next((f" ({_OWNERS[m]}'s template)" for m in unknown if m in _OWNERS), "")
+    readings.record("unknown_markers", len(unknown), evidence=printable(name_some(unknown) + owner))
+    _record(readings, "start_token_doubled", _doubled_start(frame, vocabulary))
+    stops = template.stops if template else frozenset()
+    _record(readings, "end_token_ignored", _ignored_end(checkpoint, frame, markers, stops))
+
+
+def _record(readings: Readings, metric: str, fault: str) -> None:
+    readings.record(metric, bool(fault), evidence=printable(fault))
+
+
+def _unknown_markers(frame: Frame, vocabulary: Vocabulary, markers: dict[int, str]) -> list[str]:
+    text = f"{frame.before} {frame.after}"
+    for piece in sorted(markers.values(), key=len, reverse=True):
+        text = text.replace(piece, " ")
+    found = dict.fromkeys(_MARKER.findall(text))
+    return [each for each in found if each not in vocabulary.ids and each not in _PLAIN_MARKERS]
+
+
+def _doubled_start(frame: Frame, vocabulary: Vocabulary) -> str:
+    """One from each is usual: a rendered prompt is then encoded without the tokenizer's own."""
+    if not (start := vocabulary.named.get("bos_token")):
+        return ""
+    if re.match(rf"(\s*{re.escape(start)}){{2}}", frame.before):
+        return f"the chat template writes {start} twice"
+    if str(vocabulary.settings.get("wrapping")).startswith(f"{start} {start} "):
+        return f"tokenizer.json puts {start} twice before every text"
+    return ""
+
+
+def _ignored_end(
+    checkpoint: Checkpoint, frame: Frame, markers: dict[int, str], stops: frozenset[int]
+) -> str:
+    ends = sorted((frame.after.find(piece), -len(piece), t) for t, piece in markers.items())
+    ending = [token for place, _, token in ends if place >= 0]
+    if not (ending and stops.isdisjoint(ending) and configs.predicts_text(checkpoint.config)):
+        return ""
+    # A base model may ship the template of its chat sibling, and has no turns to end.
+    own_end = checkpoint.vocabulary and checkpoint.vocabulary.named.get("eos_token")
+    if markers[ending[0]] != own_end and is_published_base(checkpoint.folder):
+        return ""
+    piece = f"{markers[ending[0]]:.40} (id {ending[0]})"
+    return f"turns end with {piece}, but eos_token_id is {sorted(stops)}"

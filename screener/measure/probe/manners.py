@@ -1,0 +1,121 @@
+"""How a model takes its turn, and which of two answers it prefers."""
+
+import math
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
+
+import numpy as np
+import torch
+
+from screener.measure.geometry.dispersion import ratio_of_sums
+from screener.measure.metrics.chat import CHAT, TURNS
+from screener.measure.metrics.forward import weights_of
+from screener.measure.probe.batches import Outcome, Predictions, Statistics
+from screener.measure.probe.passages import Passage
+from screener.measure.probe.turns import Turn
+from screener.measure.readings import Readings
+from screener.measure.recipe import digest_of
+
+Scored = Mapping[Passage, Sequence[Outcome]]
+"""Each passage's outcomes, one for each of its windows."""
+
+_FEWEST_ENDS = 3
+
+
+def _stop(logs: torch.Tensor, turn: Turn, place: int) -> torch.Tensor:
+    return logs[list(turn.stops)].exp().sum()
+
+
+def _entropy(logs: torch.Tensor, turn: Turn, place: int) -> torch.Tensor:
+    return -(logs.exp() * logs).nansum()
+
+
+def _repeat(logs: torch.Tensor, turn: Turn, place: int) -> torch.Tensor:
+    """The chance of a token that the answer has used, and does not use here (Welleck, 2019)."""
+    *said, right = turn.ids[turn.scored_from :][: place + 1]
+    return logs[list(set(said) - {right})].exp().sum()
+
+
+def _of_turns(
+    statistic: Callable[[torch.Tensor, Turn, int], torch.Tensor], predictions: Predictions
+) -> torch.Tensor:
+    logs = predictions.log_probabilities
+    found = logs.new_zeros(len(logs))
+    for row, window in enumerate(predictions.windows):
+        if isinstance(window, Turn):
+            found[row] = statistic(logs[row], window, predictions.places[row])
+    return found
+
+
+STATISTICS: Statistics = {
+    "stop": partial(_of_turns, _stop),
+    "turn_entropy": partial(_of_turns, _entropy),
+    "repeat": partial(_of_turns, _repeat),
+}
+
+
+def answer_bits(passage: Passage, outcomes: Sequence[Outcome]) -> list[float]:
+    """Of its answer, and of any rejected one."""
+    return [
+        float(outcome.by_token["nats"][: turn.answer_tokens].sum()) / math.log(2)
+        for turn, outcome in zip(_turns(passage), outcomes, strict=True)
+    ]
+
+
+def record_preferences(domain: str, scored: Scored, digest: str, readings: Readings) -> None:
+    """By the byte, or the shorter answer would nearly always win."""
+    margins = []
+    for passage, outcomes in scored.items():
+        if len(outcomes) == 2:
+            sizes = [turn.answer_bytes for turn in _turns(passage)]
+            chosen, rejected = np.divide(answer_bits(passage, outcomes), sizes)
+            margins.append(rejected - chosen)
+    if margins:
+        wins = (np.sign(margins) + 1) / 2
+        for name, each in (("margin", margins), ("accuracy", wins.tolist())):
+            value, stderr = ratio_of_sums(each, [1] * len(each))
+            readings.record(f"preference_{name}_{domain}", value, stderr=stderr, reference=digest)
+
+
+def record_turns(domains: Mapping[str, tuple[Scored, str]], readings: Readings) -> None:
+    """``domains`` holds the conversations that were read under the template, and their digest."""
+    ends = {}
+    for domain, (scored, _) in domains.items():
+        chances = [
+            _chance_of_ending(turn, each) for _, turn, each in _answers(scored) if turn.stops
+        ]
+        if len(chances) >= _FEWEST_ENDS:
+            ends[domain] = float(np.median(chances))
+    if ends:  # At best: a model that is tuned for one task may end only that task's answers.
+        best, digest = max(ends, key=ends.__getitem__), digest_of([domains[d][1] for d in ends])
+        readings.record("end_of_turn_probability", ends[best], evidence=best, reference=digest)
+    if domains:
+        scored, digest = domains.get(CHAT) or domains[min(domains)]
+        answers = list(_answers(scored))
+        if at_once := [each.by_token["stop"][0] for _, turn, each in answers if turn.stops]:
+            readings.record("empty_answer_probability", np.median(at_once), reference=digest)
+        lengths = {name: turn.answer_tokens for name, turn, _ in answers}
+        for metric, key in (("entropy", "turn_entropy"), ("repeat_probability", "repeat")):
+            sums = {name: each.by_token[key][: lengths[name]].sum() for name, _, each in answers}
+            value, stderr = ratio_of_sums([*sums.values()], [*lengths.values()])
+            readings.record(metric, value, stderr=stderr, reference=digest)
+            readings.record_vector(metric, {name: sums[name] / lengths[name] for name in sums})
+            readings.record_vector(weights_of(metric), lengths)
+        readings.skip(TURN_METRICS, "no token ends a turn, or too few answers are whole")
+
+
+TURN_METRICS = tuple(metric.name for metric in TURNS)
+
+
+def _chance_of_ending(turn: Turn, outcome: Outcome) -> float:
+    """At once, or after some of what the template writes before its marker, such as a space."""
+    stop, nats = (outcome.by_token[key][turn.answer_tokens :] for key in ("stop", "nats"))
+    return float(stop @ np.exp(nats - nats.cumsum()))
+
+
+def _turns(passage: Passage) -> list[Turn]:
+    return [window for window in passage.windows if isinstance(window, Turn)]
+
+
+def _answers(scored: Scored) -> Iterator[tuple[str, Turn, Outcome]]:
+    return ((passage.id, _turns(passage)[0], each[0]) for passage, each in scored.items())

@@ -1,0 +1,88 @@
+"""Turns conversations into token sequences, of which only the answers are scored."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from screener.core.conversations import Conversation, shared_length
+from screener.core.errors import UnsupportedError
+from screener.measure.chat.sandbox import Refusal
+from screener.measure.chat.template import Frame
+from screener.measure.probe.model import LanguageModel
+from screener.measure.probe.passages import Passage, Window, start_tokens
+from screener.measure.probe.reference import passage_id
+
+_LONGEST_ENDING = 8  # In tokens, between an answer and the marker that closes its turn.
+
+
+@dataclass(frozen=True)
+class Turn(Window):
+    """A prompt, an answer and what ends it. The last token stands for any of ``stops``."""
+
+    answer_tokens: int
+    answer_bytes: int
+    stops: frozenset[int]
+    """Empty if the turn's end is not scored."""
+
+
+def encode_turns(model: LanguageModel, conversations: Sequence[Conversation]) -> list[Passage]:
+    """A passage's windows are its answer's and any rejected one's, or none if it cannot be read."""
+    frames = _frames(model, conversations)
+    refusals = [frame.reason for frame in frames if isinstance(frame, Refusal)]
+    if 2 * len(refusals) > len(frames):
+        raise UnsupportedError(f"the chat template does not render them ({refusals[0]})")
+    passages = []
+    for each, frame in zip(conversations, frames, strict=True):
+        turns: tuple[Turn, ...] = ()
+        if isinstance(frame, Frame):
+            found = [_turn(model, each, frame, a) for a in (each.answer, each.rejected) if a]
+            turns = tuple(filter(None, found)) if all(found) else ()
+        size = turns[0].answer_bytes if turns else 0
+        passages.append(Passage(passage_id(each.transcript), turns, size))
+    model.check_rows(passages)
+    return passages
+
+
+def _frames(model: LanguageModel, conversations: Sequence[Conversation]) -> list[Frame | Refusal]:
+    prompts = [each.prompt for each in conversations if not isinstance(each.prompt, str)]
+    if not model.template:
+        return [Frame(each.plain_prompt) for each in conversations]
+    rendered = iter(model.template.frames(prompts))
+    return [Frame(c.prompt) if isinstance(c.prompt, str) else next(rendered) for c in conversations]
+
+
+def _turn(
+    model: LanguageModel, conversation: Conversation, frame: Frame, answer: str
+) -> Turn | None:
+    """The parts are encoded together, as a trainer does: a token may straddle two of them."""
+    tokenizer = model.tokenizer
+    template = None if isinstance(conversation.prompt, str) else model.template
+    before = frame.before_answer(answer)
+    texts = [before, before + answer, before + answer + frame.after]
+    asked, answered, ended = tokenizer(texts, add_special_tokens=False, verbose=False)["input_ids"]
+    given = shared_length(asked, answered)
+    prompt, reply = answered[:given], answered[given:]
+    start = start_tokens(tokenizer) if template is None or template.needs_start else []
+    if prompt[: len(start)] != start:
+        prompt = start + prompt
+
+    ending: list[int] = []
+    stops: frozenset[int] = frozenset()
+    if template and conversation.whole:
+        stops = frozenset(token for token in template.stops if 0 <= token < model.rows)
+        tail = ended[len(answered) :][:_LONGEST_ENDING]
+        closing = [n for n, token in enumerate(tail) if token in stops] or [
+            n for n, token in enumerate(tail) if token in template.markers
+        ]
+        ending = tail[: closing[0] + 1] if closing else sorted(stops)[:1]
+        stops |= frozenset(ending[-1:])
+
+    size, room = len(answer.encode()), model.context_length
+    if len(reply) + len(ending) > (most := max(room // 2, room - len(prompt))):
+        reply, ending, stops = reply[:most], [], frozenset()
+        size = len(str(tokenizer.decode(reply, clean_up_tokenization_spaces=False)).encode())
+    if (excess := len(prompt) + len(reply) + len(ending) - room) > 0:
+        opening = (len(prompt) - excess) // 4  # The template's markers lie at both ends.
+        del prompt[opening : opening + excess]
+    if not (prompt and reply and size):
+        return None
+    return Turn((*prompt, *reply, *ending), 0, len(prompt), len(reply), size, stops)
