@@ -81,8 +81,9 @@ def measure(
             if domain == _STATES_DOMAIN:
                 _record_states(scored, text.digest, tokenizer_family, readings)
     manners.record_turns(chats, readings)
-    unread = readings.unchecked.get(f"bits_per_byte_{CHAT}", "the chat text holds no turns")
-    readings.skip(manners.TURN_METRICS, unread if model.template else _NO_TEMPLATE)
+    if CHAT in reference:
+        unread = readings.unchecked.get(f"bits_per_byte_{CHAT}", "the chat text holds no turns")
+        readings.skip(manners.TURN_METRICS, unread if model.template else _NO_TEMPLATE)
 
     evidence = name_some(f"{count} in {domain}" for domain, count in nonfinite.items() if count)
     readings.record("nonfinite_outputs", sum(nonfinite.values()), evidence=evidence)

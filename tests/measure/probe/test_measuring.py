@@ -206,10 +206,7 @@ def by_budget():
 def test_a_larger_budget_extends_a_smaller_one(by_budget):
     for budget in (2000, 4000):
         assert budget - 300 < by_budget[budget].get("probe_tokens") <= budget
-    for name in (
-        "hidden_dispersion",
-        *(f"bits_per_byte_{domain}" for domain in ("prose", "math", "code")),
-    ):
+    for name in ("hidden_dispersion", *(f"bits_per_byte_{domain}" for domain in REFERENCE)):
         least, fewer, more, whole = (readings.vectors[name] for readings in by_budget.values())
         assert 3 == len(least) < len(fewer) < len(more) < len(whole)
         for some in (least, fewer, more):

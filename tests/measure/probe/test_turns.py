@@ -127,7 +127,7 @@ def test_a_conversation_past_the_context_keeps_its_markers_and_scores_no_false_e
     [("{% if %}", 768, "does not render"), (CHATML, 766, "766 rows")],
 )
 def test_conversations_that_cannot_be_read_spoil_nothing_else(tmp_path, template, rows, reason):
-    readings = probe(save_chat(tmp_path, template, vocab_size=rows), REFERENCE)
+    readings = probe(save_chat(tmp_path, template, vocab_size=rows), REFERENCE | OWN)
     assert readings.get("bits_per_byte_prose")
     assert reason in readings.unchecked["bits_per_byte_chat"]
     assert reason in readings.unchecked["end_of_turn_probability"]
