@@ -21,7 +21,7 @@ from screener.measure.geometry.correlation import spearman
 USUAL_RATES = {"EleutherAI/pythia-70m": 1e-5, "distilbert/distilgpt2": 5e-5}
 USUAL_LORA_RATE = 5e-4
 MIXES = ({"prose": 1.0}, {"code": 1.0}, {"prose": 0.5, "code": 0.5})
-TUNES_OF_EACH, STEPS, BATCH = 8, 8, 2
+TUNES_OF_EACH, STEPS, BATCH = 6, 8, 2
 PASSAGES, CHARACTERS = 12, 500
 
 _HELD_OUT = "held-out.json"

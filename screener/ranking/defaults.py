@@ -1,17 +1,20 @@
-"""Which metric to rank by, when the user names none."""
+"""Which metric to rank by."""
 
 from collections import Counter, defaultdict
 from collections.abc import Mapping, Sequence
 
+from screener.core.depth import Depth
 from screener.core.errors import UsageError
+from screener.core.settings import Settings
 from screener.core.text import did_you_mean
 from screener.judge.judgement import Result
 from screener.measure.metrics import catalog
+from screener.measure.metrics.chat import CHAT
 from screener.measure.metrics.definition import Metric
 from screener.ranking.ordering import MetricOf
+from screener.ranking.standings import GAP, LOSS
 
-LOSS = "bits_per_byte_"
-GAP = "gap_"
+PROSE = "prose"
 
 
 def metric_named(name: str) -> Metric:
@@ -21,29 +24,42 @@ def metric_named(name: str) -> Metric:
     raise UsageError(f"There is no metric {name!r}.{hint or ' docs/metrics.md lists them.'}")
 
 
+def implied_metric(settings: Settings) -> str | None:
+    """What the options ask for, short of ``--by``. None leaves it to ``default_metrics``."""
+    texts = list(settings.get("reference_text") or ())
+    if settings.get("depth") not in (None, Depth.PROBE):
+        return GAP + catalog.check_domain_name(settings.get("domain") or "math")
+    if domain := settings.get("domain") or next(iter(texts), None):
+        has_text = catalog.check_domain_name(domain) in (*texts, *catalog.TEXT_DOMAINS)
+        return (LOSS if has_text else GAP) + domain
+    return None
+
+
 def default_metrics(results: Sequence[Result], domains: Mapping[str, str | None]) -> MetricOf:
-    """Loss on each run's own domain, given by run key, or else on chat or prose.
+    """Loss on each run's own domain, given by run key, or else on its own text, chat or prose.
 
     A run is never split, so a checkpoint that lost its chat template cannot win a list of its own.
     """
     runs = defaultdict(list)
     for result in results:
         runs[result.measurement.location.run_key].append(result)
-    chosen = {key: domains.get(key) or _natural_domain(run) for key, run in runs.items()}
+    chosen = {key: _domain_of(run, domains.get(key)) for key, run in runs.items()}
     # Those with no loss get no rank, and follow the longest list.
     usual = Counter(filter(None, chosen.values())).most_common(1)
-    fallback = usual[0][0] if usual else "prose"
+    fallback = usual[0][0] if usual else PROSE
     return lambda result: metric_named(
         LOSS + (chosen.get(result.measurement.location.run_key) or fallback)
     )
 
 
-def _natural_domain(run: Sequence[Result]) -> str | None:
+def _domain_of(run: Sequence[Result], declared: str | None) -> str | None:
     readings = [result.measurement.readings for result in run]
     texts = {n.removeprefix(LOSS) for r in readings for n in r.values if n.startswith(LOSS)}
-    if len(own := texts - {*catalog.TEXT_DOMAINS, "chat"}) == 1:
-        return own.pop()
+    if declared in (*texts, *catalog.TEXT_DOMAINS):
+        return declared
+    if own := texts - {*catalog.TEXT_DOMAINS, CHAT}:
+        return min(own)
     # Some base models ship a template that they were never trained on.
-    if "chat" in texts and not all(r.get("idle_chat_template") for r in readings):
-        return "chat"
-    return "prose" if texts else None
+    if CHAT in texts and not all(r.get("idle_chat_template") for r in readings):
+        return CHAT
+    return PROSE if texts else None

@@ -18,14 +18,14 @@ from screener.measure.metrics.definition import Metric
 from screener.measure.recipe import Recipe
 from screener.ranking.agreement import agreement
 from screener.ranking.budget import ORG_BUDGET, Budget, likeliest_first, parse_parameters
-from screener.ranking.defaults import GAP, LOSS, default_metrics, metric_named
+from screener.ranking.defaults import PROSE, default_metrics, implied_metric, metric_named
 from screener.ranking.field import Field, Selection, find_field, screen_field
 from screener.ranking.notes import notes_on
 from screener.ranking.ordering import Graver, order, why_unfit
 from screener.ranking.recommendation import Recommendation
 from screener.ranking.scores import Scores
 from screener.ranking.shipping import change_from, recommend
-from screener.ranking.standings import PAST_BUDGET, Leaderboard, Standing
+from screener.ranking.standings import GAP, LOSS, PAST_BUDGET, Leaderboard, Standing
 from screener.screening.one_off import OneOff, open_one_off
 
 log = logging.getLogger(__name__)
@@ -65,14 +65,16 @@ def build_leaderboard(
         raise UsageError("--branches and --max-size need --org. Pick a repo of it with --include.")
     if top is not None and top < 1:
         raise UsageError(f"--top is {top}. Give 1 or more.")
-    needs = metric_named(by).depth if by else Depth.PROBE
+    metric = metric_named(name) if (name := by or implied_metric(settings)) else None
+    needs = metric.depth if metric else Depth.PROBE
     probes_an_org = bool(selection.orgs) and (settings.get("depth") or needs) == Depth.PROBE
     allowed = _budget(budget, top, probes_an_org)
     depth = _first_depth(settings.get("depth"), needs, allowed)
 
     with open_one_off(settings | {"depth": depth}, scheduler=scheduler) as first:
         probing = first.under(settings | {"depth": Depth.PROBE}) if allowed else first
-        metric = _metric(by, settings, probing.plan.recipe)
+        if metric:
+            _check_measured(metric, probing.plan.recipe)
         depth = first.plan.recipe.depth
         at_once = getattr(first.measurer, "slots", _AT_ONCE.get(depth, _AT_ONCE_OTHERWISE))
         if not at_once:
@@ -89,7 +91,7 @@ def build_leaderboard(
             _with_base(standing, passes.base_of(standing.result))
             for standing in order(everyone, metric or default_metrics(everyone, {}), worse)
         ]
-        recommendations = tuple(_recommendations(standings, worse, passes))
+        recommendations = tuple(_recommendations(standings, worse, passes, asked=bool(metric)))
 
     notes = list(notes_on(standings))
     if allowed:
@@ -104,7 +106,7 @@ def build_leaderboard(
     standings, scored_by = _scored(standings, scores, LOSS + gap.removeprefix(GAP))
     tested = [*([by] if by else []), gap, f"{gap}_centered"]
     return Leaderboard(
-        standings[0].metric if standings else (metric.name if metric else f"{LOSS}prose"),
+        standings[0].metric if standings else (metric.name if metric else LOSS + PROSE),
         tuple(standings),
         dict(sorted(field.skipped.items())),
         tuple(agreement(standings, tested)),
@@ -129,28 +131,14 @@ def _first_depth(given: str | None, needs: Depth, budget: Budget | None) -> str:
     return Depth.EMBEDDINGS if budget and depth == Depth.PROBE else depth
 
 
-def _metric(by: str | None, settings: Settings, recipe: Recipe) -> Metric | None:
-    """None leaves it to each run: chat for chat models, and prose for the rest."""
-    known = {metric.name: metric for metric in recipe.metrics}
-    domain, own_texts = settings.get("domain"), list(settings.get("reference_text") or ())
-    if by:
-        if by not in known:
-            hint = did_you_mean(by, known) or " docs/metrics.md lists them."
-            raise UsageError(f"There is no metric {by!r}.{hint}")
-        if not recipe.depth.reaches(needs := known[by].depth):
-            raise UsageError(f"{by} needs --depth {needs}, or --top to probe the likeliest.")
-        return known[by]
-    if settings.get("depth") not in (None, Depth.PROBE):
-        name, remedy = GAP + (domain or "math"), "--domain-tokens"
-    elif domain or len(own_texts) == 1:
-        name, remedy = LOSS + (domain or own_texts[0]), "--reference-text"
-    elif own_texts:
-        raise UsageError(f"Pass --domain to say which text to rank by: {name_some(own_texts)}.")
-    else:
-        return None
-    if name not in known:
-        raise UsageError(f"There is no {name}. Pass {remedy} for that domain, or --by.")
-    return known[name]
+def _check_measured(metric: Metric, recipe: Recipe) -> None:
+    known = [each.name for each in recipe.metrics]
+    if metric.name not in known:
+        remedy = "--reference-text" if metric.depth is Depth.PROBE else "--domain-tokens"
+        hint = did_you_mean(metric.name, known)
+        raise UsageError(f"There is no {metric.name} without {remedy} for its domain.{hint}")
+    if not recipe.depth.reaches(metric.depth):
+        raise UsageError(f"{metric.name} needs --depth {metric.depth}, or --top to probe a few.")
 
 
 def _gap(domain: str | None, recipe: Recipe) -> str:
@@ -212,17 +200,14 @@ def _with_base(standing: Standing, base: Result | None) -> Standing:
 
 
 def _recommendations(
-    standings: Sequence[Standing], worse: Graver, passes: _Passes
+    standings: Sequence[Standing], worse: Graver, passes: _Passes, *, asked: bool
 ) -> Iterator[Recommendation]:
-    """The gap is no ground for one."""
     runs = defaultdict(list)
     for standing in standings:
-        if not standing.metric.startswith(GAP):
-            runs[standing.result.measurement.location.run_key].append(standing)
+        runs[standing.result.measurement.location.run_key].append(standing)
     for run in runs.values():
-        base = passes.base_of(run[0].result)
-        metric = metric_named(run[0].metric)
-        if found := recommend([s.result for s in run], base, metric, graver=worse):
+        base, metric = passes.base_of(run[0].result), metric_named(run[0].metric)
+        if found := recommend([s.result for s in run], base, metric, asked=asked, graver=worse):
             yield found
 
 

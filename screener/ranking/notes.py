@@ -3,16 +3,16 @@
 from collections.abc import Iterator, Sequence
 
 from screener.core.text import name_some
+from screener.measure.metrics import trainer
 from screener.ranking.comparing import passages_of
-from screener.ranking.defaults import GAP
-from screener.ranking.standings import Standing
+from screener.ranking.standings import GAP, Standing
 
 
 def notes_on(standings: Sequence[Standing]) -> Iterator[str]:
     ranked = [standing for standing in standings if standing.rank]
     metrics = list(dict.fromkeys(standing.metric for standing in ranked))
     if len(metrics) > 1:
-        yield "Each list has its own text, so compare only within it. --domain gives one list."
+        yield "Each list has its own text, so compare only within it. --domain prose joins them."
     for metric in metrics:
         members = [standing for standing in ranked if standing.metric == metric]
         cut = (s for s in members if s.passages < len(passages_of(s.result.measurement, metric)))
@@ -21,6 +21,8 @@ def notes_on(standings: Sequence[Standing]) -> Iterator[str]:
                 f"Larger models read less, so {metric} is on the {first.passages} passages that "
                 "all have read. --probe-tokens has all read the same."
             )
+        if metric in trainer.NAMES and len({s.result.run for s in members}) > 1:
+            yield f"Each run's {metric} is on its own data, so it orders only runs that share it."
         if metric.startswith(GAP):
             yield (
                 "This is the dispersion paper's ranking, from the output head alone. It is not an "

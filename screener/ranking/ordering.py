@@ -7,10 +7,11 @@ from dataclasses import replace
 from screener.core.order import position_of
 from screener.core.verdicts import Verdict
 from screener.judge.judgement import Result
+from screener.measure.metrics import trainer
 from screener.measure.metrics.definition import Metric
 from screener.ranking.comparing import difference, on_common_ground, passages_of
 from screener.ranking.pretraining import BARELY_TRAINED, barely_trained
-from screener.ranking.standings import Standing
+from screener.ranking.standings import GAP, Standing
 
 MetricOf = Callable[[Result], Metric]
 Graver = Mapping[int, Result]
@@ -34,7 +35,7 @@ def order(
     for each, members in by_metric.items():
         readings = [result.measurement.readings.values.get(each.name) for result in members]
         by_family = any(reading and reading.basis.tokenizer for reading in readings)
-        early = barely_trained(members) if each.name.startswith("gap_") else ()
+        early = barely_trained(members) if each.name.startswith(GAP) else ()
         for result in members:
             family = result.measurement.description.tokenizer_family if by_family else None
             standing = Standing(
@@ -71,7 +72,9 @@ def _why_unranked(standing: Standing) -> str | None:
     if reason := why_unfit(standing):
         return reason
     if metric not in result.measurement.readings.values:
-        return f"no {metric}: {result.unchecked.get(metric, 'it was not measured')}"
+        logged = metric in trainer.NAMES
+        why = "its trainer logged none at this step" if logged else "it was not measured"
+        return f"no {metric}: {result.unchecked.get(metric, why)}"
     return None
 
 

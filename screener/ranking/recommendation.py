@@ -46,6 +46,8 @@ class Recommendation:
     """One that measures better, but must not be shipped."""
     unmeasured: int = 0
     """How many checkpoints have no value to compare, and so might be better."""
+    in_place_of: str | None = None
+    """The default metric, if the run was tuned for something else."""
 
     @property
     def sentences(self) -> list[str]:
@@ -68,18 +70,22 @@ class Recommendation:
             yield f"Best of {self.run}, by {self.metric}: {self._short(self.best)}"
             if self.tied:
                 yield f"Tied with it: {name_some(map(self._short, self.tied), 8)}."
+            if self.in_place_of:
+                yield f"The run does not gain on {self.in_place_of}, so that did not decide."
             yield from self._against_base()
+            if not self.best.probe:
+                yield "It was not probed. Run `screener check` on it before you ship it."
         if rival := self.passed_over:
             but = "measures better, but " if self.best else ""
             yield f"Passed over: {self._short(rival.result)} {but}{rival.obstacle}."
         if self.unmeasured:
-            yield f"Not measured alike, and so not compared: {self.unmeasured:,} more."
+            yield f"{self.unmeasured:,} more had no comparable value."
 
     def _against_base(self) -> Iterator[str]:
         if self.base is None:
             yield "There is no base to compare it with. Screen the run with --base."
         elif not self.changes:
-            yield f"Its base, {self.base}, has no comparable values."
+            yield f"Its base, {self.base}, was not measured alike."
         elif any(c.metric == self.metric and c.outcome != "gained" for c in self.changes):
             yield f"On this measure it is no better than its base, {self.base}."
         else:

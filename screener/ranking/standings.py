@@ -9,6 +9,8 @@ from screener.db.overview import RunHistory
 from screener.judge.judgement import Result
 from screener.ranking.recommendation import Recommendation
 
+LOSS = "bits_per_byte_"
+GAP = "gap_"
 PAST_BUDGET = "not probed: it is past the budget"
 
 

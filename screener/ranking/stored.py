@@ -8,30 +8,31 @@ from screener.db.database import Connection
 from screener.db.reading import read
 from screener.judge.entry import Entry
 from screener.judge.judgement import Result
-from screener.ranking.defaults import GAP, default_metrics, metric_named
+from screener.measure.metrics.definition import Metric
+from screener.ranking.defaults import default_metrics, metric_named
 from screener.ranking.notes import notes_on
-from screener.ranking.ordering import MetricOf, order
+from screener.ranking.ordering import order
 from screener.ranking.recommendation import Recommendation
 from screener.ranking.shipping import recommend
-from screener.ranking.standings import Leaderboard
+from screener.ranking.standings import GAP, LOSS, Leaderboard
 
 
 def stored_board(
     connection: Connection, latest: Sequence[Result], domain: str | None = None
 ) -> Leaderboard:
-    """Each by the domain that it was screened for, unless one is given."""
+    """Each by the domain that it was screened for, or the one given. With no loss, by the gap."""
     results.check_domain(connection, domain)
     declared = results.domains_declared(connection, [result.id or 0 for result in latest])
     domains = {r.measurement.location.run_key: domain or declared.get(r.id or 0) for r in latest}
 
-    def by_gap(result: Result) -> str:
+    def by_gap(result: Result) -> Metric:
         gap = f"{GAP}{domains[result.measurement.location.run_key]}"
-        return gap if domain or gap in result.metrics else f"{GAP}math"
+        return metric_named(gap if domain or gap in result.metrics else f"{GAP}math")
 
-    metric_of: MetricOf = default_metrics(latest, domains)
-    if not any(metric_of(result).name in result.metrics for result in latest if result.probe):
-        metric_of = lambda result: metric_named(by_gap(result))  # noqa: E731
-    standings = order(latest, metric_of)
+    by_loss = default_metrics(latest, domains)
+    probed = any(result.probe for result in latest)
+    only_words = domain and not any(LOSS + domain in result.metrics for result in latest)
+    standings = order(latest, by_loss if probed and not only_words else by_gap)
     metric = standings[0].metric if standings else ""
     return Leaderboard(metric, tuple(standings), notes=tuple(notes_on(standings)))
 
@@ -52,6 +53,7 @@ def stored_recommendation(
         run,
         next(iter(results.load(connection, base_ids)), None),
         metric,
+        asked=domain is not None,
         graver=results.graver(connection, [result.id or 0 for result in run]),
         deleted={entry.measurement.location.key for entry in entries if _is_deleted(entry)},
     )

@@ -7,9 +7,8 @@ from typing import Any
 
 from screener.core.verdicts import Verdict
 from screener.measure.metrics import catalog
-from screener.ranking.defaults import GAP, LOSS
 from screener.ranking.recommendation import Recommendation
-from screener.ranking.standings import PAST_BUDGET, Agreement, Leaderboard, Standing
+from screener.ranking.standings import GAP, LOSS, PAST_BUDGET, Agreement, Leaderboard, Standing
 from screener.reports.formats import Format
 from screener.reports.results import csv_columns, flat_row, print_unchecked
 from screener.reports.tables import Column, print_json, print_note, print_rows

@@ -1,6 +1,7 @@
 """The rank command, against a loopback Hub."""
 
 import json
+import shutil
 import signal
 import subprocess
 import sys
@@ -135,6 +136,57 @@ def test_top_probes_only_the_leaders(cli, hub):
     assert rows[0]["score"] == -rows[0]["metrics"]["bits_per_byte_math"]
 
 
+def test_an_org_is_read_whole_and_then_probed_within_the_budget(cli, hub):
+    size = trained_llama().num_parameters()
+    arguments = ("rank", "--org", "lab", "--base", "none", "--budget")
+
+    few = cli(*arguments, f"{2.5 * size / 1000}K")
+    ranked, apart = (table.splitlines() for table in few.out.split("\n\n")[:2])
+    assert (ranked[0], apart[0]) == (
+        "In lab, by bits_per_byte_prose",
+        "In lab, not probed, so not ranked",
+    )
+    assert {"bpb", "gap", "ε"} <= set(ranked[1].split())
+    assert [line.split()[0] for line in apart[3:]] == ["tune-0", "tune-1"]
+    assert "Probed 2 of 4, within a --budget of" in few.out
+
+    rows = [row for row in cli(*arguments, "all", *JSON).json if row["probed"]]
+    losses = [row["metrics"]["bits_per_byte_prose"] for row in rows]
+    assert [row["value"] for row in rows] == losses == sorted(losses)
+    assert len(rows) == 4
+
+
+@pytest.fixture
+def run(tmp_path):
+    """Its best step by prose has the narrowest gap, and the worst loss by its trainer's log."""
+    for step, (spread, loss) in enumerate([(1.0, 3.0), (0.0, 4.0), (0.8, 2.0)], 1):
+        folder = save(tuned(spread), tmp_path / f"sft/checkpoint-{step}")
+        state = {"global_step": step, "log_history": [{"step": step, "eval_loss": loss}]}
+        (folder / "trainer_state.json").write_text(json.dumps(state))
+    return tmp_path / "sft"
+
+
+def test_rank_and_history_name_the_same_step_until_it_is_deleted(cli, run):
+    (run.parent / "lenient.yaml").write_text(
+        "rules: [{name: nan, when: now.nonfinite_values > 0, severity: critical, message: NaN}]"
+    )
+    options = ("--domain", "math", "--policy", "lenient.yaml")
+    best = "Best of sft, by bits_per_byte_math: checkpoint-2"
+    assert best in cli("rank", "sft", *options).out
+    assert best in cli("history", "sft").out
+    rows = cli("rank", "sft", *options, *JSON).json
+    assert [row["step"] for row in rows if row["best_of_run"]] == [2]
+
+    shutil.rmtree(run / "checkpoint-2")
+    assert "checkpoint-2 measures better, but has been deleted" in cli("history", "sft").out
+
+
+def test_a_run_is_ranked_by_what_its_trainer_logged(cli, run):
+    outcome = cli("rank", "sft", "--by", "trainer_eval_loss", *JSON)
+    assert [(row["step"], row["value"]) for row in outcome.json] == [(3, 2), (1, 3), (2, 4)]
+    assert "It was not probed" in outcome.err
+
+
 def test_scores_show_whether_the_gap_works(cli, hub, tmp_path):
     lines = ["model,gsm8k", *(f"lab/tune-{n},{0.5 - n / 10}" for n in range(4)), "lab/typo,0.9"]
     (tmp_path / "scores.csv").write_text("\n".join(lines))
@@ -215,6 +267,9 @@ def test_a_cluster_gives_the_same_order(cli, models):
         (["--org", "lab", "--by", "gap_maths"], 2, "Did you mean 'gap_math'?"),
         (["--org", "lab", "--by", "rogue_share", "--depth", "sample"], 2, "needs --depth probe"),
         (["--org", "lab", "--domain", "prose", "--depth", "sample"], 2, "There is no gap_prose"),
+        (["--org", "lab", "--by", "bits_per_byte_law"], 2, "without --reference-text"),
+        (["--org", "lab", "--domain", "coed"], 2, "Unknown domain 'coed'"),
+        (["--org", "lab", "--budget", "20GB"], 2, "not a budget"),
         (["--org", "lab", "--max-size", "big"], 2, "not a size"),
         (["lab/tune-0", "--branches", "step*"], 2, "need --org"),
         (["--org", "lab", "--scores", "absent"], 2, "no file or folder absent"),
