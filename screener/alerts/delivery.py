@@ -137,7 +137,7 @@ class Courier:
 
     def _back_off(self, channel: _Channel, error: DeliveryError) -> None:
         if str(error) != str(channel.error):
-            log.warning("An alert is waiting: %s", error)
+            log.warning("A message is waiting: %s", error)
         now = self._clock.monotonic()
         channel.failing_since = channel.failing_since if channel.error else now
         channel.failures, channel.error = channel.failures + 1, error

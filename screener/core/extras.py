@@ -10,6 +10,9 @@ from screener.core.errors import UsageError
 # As in pyproject.toml. screener is on no index, so the advice names the packages and not the extra.
 EXTRAS = {
     "dask": ["dask[distributed]>=2025.1"],
+    "mlflow": ["mlflow-skinny>=3.1"],
+    "tensorboard": ["tensorboard>=2.20"],
+    "wandb": ["wandb>=0.32"],
 }
 
 

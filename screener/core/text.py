@@ -12,6 +12,10 @@ _SECRET_VARIABLES = (
     "SLACK_WEBHOOK_URL",
     "SCREENER_WEBHOOK_URL",
     "SCREENER_HUB_WEBHOOK_SECRET",
+    "WANDB_API_KEY",
+    "MLFLOW_TRACKING_TOKEN",
+    "MLFLOW_TRACKING_PASSWORD",
+    "DATABRICKS_TOKEN",
 )
 _SHORTEST_SECRET = 8  # Masking anything shorter would garble ordinary words.
 _SECRET_SHAPES = re.compile(

@@ -18,3 +18,8 @@ class Verdict(StrEnum):
     WARNING = "warning"
     CRITICAL = "critical"
     UNREADABLE = "unreadable"
+
+    @property
+    def level(self) -> int:
+        """For charts and Prometheus: 0 to 3, in the order above."""
+        return list(Verdict).index(self)

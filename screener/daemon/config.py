@@ -46,6 +46,15 @@ def _not_blank(value: object) -> object:
     return str(value) if type(value) in (int, float) else value
 
 
+def _not_a_url(value: object) -> object:
+    if "://" in str(value):
+        raise ValueError(
+            "it is a URL. TensorBoard takes a folder on this machine, and MLflow an experiment's "
+            "name, with its server in MLFLOW_TRACKING_URI."
+        )
+    return value
+
+
 def _shaped(pattern: str, expected: str) -> AfterValidator:
     def check(text: str) -> str:
         if not re.fullmatch(pattern, text):
@@ -106,6 +115,11 @@ class EntryKeys(_Keys):
     probe_tokens: Annotated[Whole, Field(ge=1)] | None = None
     channel: Text | None = None
     min_severity: Severity = Severity.WARNING
+    tensorboard: Annotated[FilePath, BeforeValidator(_not_a_url)] | None = None
+    mlflow: Annotated[Text, BeforeValidator(_not_a_url)] | None = None
+    wandb: Annotated[Text, _shaped(r"([\w.-]+/)?[^/\\#?%:]{1,128}", "[entity/]project")] | None = (
+        None
+    )
     every: Duration | None = None
     settle: Duration | None = None
     ended_after: Duration = timedelta(days=1)
@@ -118,6 +132,7 @@ class EntryKeys(_Keys):
         """The keys that were given and hold paths, with those paths taken from this folder."""
         anchored = {
             "base": self.base and _anchor_target(folder, self.base),
+            "tensorboard": self.tensorboard and _anchor(folder, self.tensorboard),
             "policy": tuple(_anchor_policy(folder, source) for source in self.policy),
             "reference_text": {d: _anchor(folder, p) for d, p in self.reference_text.items()},
             "domain_tokens": {d: _anchor(folder, p) for d, p in self.domain_tokens.items()},

@@ -13,6 +13,7 @@ from screener.alerts.delivery import Courier, address, deliver_once
 from screener.alerts.incidents import end_first_scan, set_route
 from screener.alerts.receivers.receiver import Receiver, Setup
 from screener.alerts.receivers.table import Receivers
+from screener.alerts.tracking import queue_results
 from screener.core.depth import Depth
 from screener.core.errors import StoreError, UnreadableError
 from screener.core.retries import Retries
@@ -25,7 +26,7 @@ from screener.daemon.lock import sole_daemon
 from screener.daemon.polling import FolderPoller, Poller
 from screener.daemon.watchdog import PATIENCE, Routine, Task, Watchdog
 from screener.daemon.watches import Watch
-from screener.db import backups, outbox, queue, watched
+from screener.db import backups, outbox, queue, tracked, watched
 from screener.db.database import Database
 from screener.measure.cluster import ClusterMeasurer
 
@@ -61,12 +62,14 @@ class Daemon:
         self._once, self._retries = once, retries
         self._stop = threading.Event()
         self._watches = [Watch.load(entry) for entry in config.entries]
-        self._receivers = Receivers(Setup(config.channel))
+        trackers = frozenset(each.tracker for watch in self._watches for each in watch.trackers)
+        self._receivers = Receivers(Setup(config.channel, trackers=trackers))
         soonest = min(entry.unreadable_after for entry in config.entries).total_seconds()
         self.watchdog = Watchdog(self._clock, 0 if once else min(soonest, _TOLERANCE))
         self._routine = partial(Routine, self.watchdog)
         self._started: list[Future[None]] = []
         self._mail = self._routine("Queueing alerts", self._address_mail, _MAIL_EVERY)
+        self._tracking = self._routine("Queueing results", self._queue_results, _MAIL_EVERY)
         self._couriers = {each.name: self._courier(each) for each in self._receivers.all}
         self._measurers: list[ClusterMeasurer | IsolatedMeasurer] = []
         self._dispatchers = [
@@ -183,6 +186,7 @@ class Daemon:
                 set_route(connection, watch.route)
             outbox.set_page_url(connection, self.config.page_url)
             queue.recover(connection)
+            tracked.recall_waiting(connection)
             if retry:
                 queue.retry_failed(connection)
         names = ", ".join(watch.entry.name for watch in self._watches)
@@ -190,6 +194,7 @@ class Daemon:
 
     def _routines(self) -> Iterator[Routine]:
         yield from (*self._polls.values(), *self._screening, self._mail, *self._couriers.values())
+        yield self._tracking
         quickest = min(watch.entry.interval for watch in self._watches).total_seconds()
         # Not at once: what looks stalled or unreadable after a restart is for a poll to say.
         review_every = max(min(quickest, _REVIEW_EVERY), 1)
@@ -213,7 +218,7 @@ class Daemon:
 
     def _on_news(self) -> None:
         self._news.set()
-        for routine in self._screening:
+        for routine in (*self._screening, self._tracking):
             routine.wake()
 
     def _on_store_failure(self, error: StoreError) -> None:
@@ -232,6 +237,13 @@ class Daemon:
         for backlog in address(self.database, self._receivers):
             if courier := self._couriers.get(backlog.destination or ""):
                 courier.wake()
+
+    def _queue_results(self) -> None:
+        for watch in self._watches:
+            entry = watch.entry
+            for target in watch.trackers:
+                if queue_results(self.database, watch.key, entry.name, target, entry.behind_after):
+                    self._couriers[target.tracker].wake()
 
     def _review(self) -> None:
         if upkeep.review(self.database, self._watches):
@@ -258,6 +270,7 @@ class Daemon:
         if self._stop.is_set():
             return
         self._review()
+        self._queue_results()
         self._prune()
         with self.database.transaction() as connection:
             for watch in self._watches:

@@ -19,7 +19,6 @@ from prometheus_client import CONTENT_TYPE_LATEST
 
 from screener.core.errors import ScreenerError, UsageError
 from screener.daemon import prometheus
-from screener.daemon.status import read_status
 from screener.daemon.watchdog import HungError
 
 if TYPE_CHECKING:
@@ -125,7 +124,7 @@ class _Handler(BaseHTTPRequestHandler):
                 case "/livez":
                     self._say_health(HungError)
                 case "/metrics":
-                    body = prometheus.render(read_status(daemon.database), daemon.screened)
+                    body = prometheus.render(daemon.database, daemon.screened)
                     self._reply(HTTPStatus.OK, body, CONTENT_TYPE_LATEST)
                 case "/":
                     from screener.reports.page import render_store  # Costs memory until wanted.

@@ -11,6 +11,7 @@ watch:
     # domain: math             # what it trains for; needed to judge under-adaptation
     # stalled_after: 3h        # alert when an unfinished run stops saving
     # channel: "#training"     # with a bot token
+    # wandb: team/project      # results beside the curves; or tensorboard: DIR, mlflow: EXPERIMENT
 
   # - org: EleutherAI
   #   include: ["pythia-*"]

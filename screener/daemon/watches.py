@@ -3,12 +3,15 @@
 import json
 from dataclasses import dataclass
 from datetime import timedelta
+from pathlib import Path
 from typing import cast
 
+from screener.alerts.receivers.table import TRACKERS
 from screener.alerts.routing import Route
-from screener.core.settings import Settings
+from screener.core.settings import Settings, at_home
 from screener.daemon.config import Entry
 from screener.db.owned_run import watch_owner
+from screener.db.tracked import Target
 from screener.screening.ledger import Ledger
 from screener.screening.plan import Plan
 
@@ -42,6 +45,14 @@ class Watch:
         entry = self.entry
         listed = [entry.branches, entry.max_size]
         return json.dumps([self.plan.recipe.digest, entry.base, *listed])
+
+    @property
+    def trackers(self) -> list[Target]:
+        places = {name: place for name in TRACKERS if (place := getattr(self.entry, name))}
+        return [
+            Target(name, str(at_home(place).resolve() if isinstance(place, Path) else place))
+            for name, place in places.items()
+        ]
 
     def settle_time(self, size_bytes: int) -> timedelta:
         by_size = min(_SETTLE + _SETTLE_PER_GB * (size_bytes / 1e9), _LONGEST_SETTLE)

@@ -9,13 +9,15 @@ from uuid import uuid4
 from pydantic import TypeAdapter
 
 from screener.core.clock import Clock
-from screener.core.verdicts import Severity
+from screener.core.verdicts import Severity, Verdict
 from screener.db.database import Connection
 from screener.db.incidents import Incident, Kind, Report
 from screener.db.times import to_stored
 from screener.db.way_back import WayBack, candidates
 
-EventType = Literal["opened", "escalated", "reopened", "resolved", "withdrawn", "digest", "test"]
+EventType = Literal[
+    "opened", "escalated", "reopened", "resolved", "withdrawn", "digest", "test", "results"
+]
 
 
 @dataclass(frozen=True)
@@ -55,12 +57,36 @@ class Trend:
 
 
 @dataclass(frozen=True)
+class CurvePoint:
+    step: int
+    saved_at: datetime
+    verdict: Verdict
+    summary: str
+    metrics: dict[str, float]
+
+
+@dataclass(frozen=True)
+class Curve:
+    """Some of a run's results, for a tracker."""
+
+    place: str
+    """The tracker's folder, experiment or project."""
+    id: str
+    name: str
+    points: tuple[CurvePoint, ...]
+    """In step order."""
+    is_latest: bool
+    """They end with the run's last checkpoint."""
+
+
+@dataclass(frozen=True)
 class Event:
     type: EventType
     source: str
     incidents: tuple[Snapshot, ...] = ()
     """One, except in a digest or a test."""
     trends: tuple[Trend, ...] = ()
+    curve: Curve | None = None
     id: str = field(default_factory=lambda: str(uuid4()))
     created_at: datetime = field(default_factory=Clock().now)
     page_url: str | None = None
@@ -124,6 +150,18 @@ def enqueue(connection: Connection, event: Event, thread: str) -> None:
     )
 
 
+def enqueue_for(connection: Connection, event: Event, thread: str, destination: str) -> None:
+    enqueue(connection, event, thread)
+    connection.execute("UPDATE events SET dispatched = true WHERE id = ?", [event.id])
+    _address(connection, event, destination)
+
+
+def _address(connection: Connection, event: Event, destination: str) -> None:
+    connection.execute(
+        "INSERT INTO deliveries (event_id, destination) VALUES (?, ?)", [event.id, destination]
+    )
+
+
 def load(connection: Connection, event_id: str) -> Event:
     rows = connection.execute("SELECT content FROM events WHERE id = ?", [event_id]).fetchall()
     return replace(_EVENT.validate_json(rows[0][0]), page_url=page_url(connection))
@@ -166,9 +204,7 @@ def make_up(connection: Connection, event: Event, thread: str, destination: str)
         "SELECT max(position), $1, $2, $3, $4, true FROM events WHERE thread = $2 AND dispatched",
         [event.id, thread, event.source, _EVENT.dump_json(event).decode()],
     )
-    connection.execute(
-        "INSERT INTO deliveries (event_id, destination) VALUES (?, ?)", [event.id, destination]
-    )
+    _address(connection, event, destination)
 
 
 def next_in_line(connection: Connection, destination: str) -> list[Delivery]:

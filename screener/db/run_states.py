@@ -3,6 +3,7 @@
 from dataclasses import dataclass
 from datetime import datetime
 
+from screener.core.verdicts import Verdict
 from screener.db.database import Connection
 from screener.db.owned_run import IN_RUN, OwnedRun
 from screener.db.times import from_stored
@@ -18,6 +19,28 @@ class RunState:
     stale: int = 0
     """How many of its rows wait to be judged."""
     stale_since: datetime | None = None
+
+
+@dataclass(frozen=True)
+class WatchedRun:
+    source: str
+    name: str
+    verdict: Verdict
+    depth: str
+    step: int | None
+
+
+def watched(connection: Connection) -> list[WatchedRun]:
+    """Of the entries in the config, each run with its latest checkpoint's depth and step."""
+    query = """
+        SELECT sources.name, run, run_states.verdict, depth, step
+        FROM sources JOIN run_states ON run_states.owner = 'watch ' || source
+        JOIN judgements ON id = latest_id WHERE active ORDER BY ALL
+    """
+    return [
+        WatchedRun(source, name, Verdict(verdict), depth, step)
+        for source, name, verdict, depth, step in connection.execute(query).fetchall()
+    ]
 
 
 def load(connection: Connection, owner: str, run_key: str | None = None) -> dict[str, RunState]:

@@ -19,14 +19,11 @@ from transformers import (
 from screener.core.settings import Settings
 from screener.core.verdicts import Severity, Verdict
 from screener.judge.judgement import Result
-from screener.measure.metrics import integrity
+from screener.judge.summary import chart_values
 from screener.training.background import Background
 
 log = logging.getLogger(__name__)
 
-# Nearly always zero, so each would be an empty chart. The verdict speaks for them.
-_FAULT_COUNTS = {metric.name for metric in integrity.METRICS}
-_VERDICT_LEVELS = {Verdict.OK: 0, Verdict.WARNING: 1, Verdict.CRITICAL: 2, Verdict.UNREADABLE: 3}
 # The other ranks end the job when they have waited for `ddp_timeout`.
 _SHARE_OF_TIMEOUT = 0.25
 _LONGEST_PAUSE = 60.0
@@ -131,9 +128,7 @@ class ScreenerCallback(TrainerCallback):
             if finding.severity is not Severity.NOTICE:
                 told = (result.checkpoint, finding.severity, finding.rule, finding.message)
                 log.warning("%s: %s, %s: %s", *told)
-        values = result.measurement.readings.values
-        metrics = {name: r.value for name, r in values.items() if name not in _FAULT_COUNTS}
-        metrics |= {"verdict": _VERDICT_LEVELS[result.verdict], "step": result.step or 0}
+        metrics = chart_values(result) | {"verdict": result.verdict.level, "step": result.step or 0}
         should_log = control.should_log  # Logging clears it, which would drop the trainer's own.
         try:
             # Not a subclass's own, which may wait for every rank to call it.

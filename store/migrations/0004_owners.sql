@@ -126,6 +126,15 @@ CREATE TABLE passages (
     text  VARCHAR NOT NULL
 );
 
+-- One row for each result that has been queued for a tracker.
+CREATE TABLE tracked (
+    tracker   VARCHAR NOT NULL,
+    place     VARCHAR NOT NULL,  -- its folder, experiment or project
+    result_id BIGINT NOT NULL,
+    state     VARCHAR NOT NULL,  -- a digest of what it was told
+    event_id  VARCHAR NOT NULL
+);
+
 -- A watched run goes to its watch entry, which keeps one result for each save: its own if there is
 -- one. Incidents know a save by its first result's id, so that result gives up its id.
 CREATE TEMP TABLE watchers AS

@@ -137,7 +137,7 @@ def test_it_outlasts_a_full_disk_a_locked_database_and_a_slack_outage(daemon, sl
 
     slack.outage = Fault("internal_error", 500)
     write_checkpoint("runs/b3", 10, nan=True)
-    daemon.wait_for("An alert is waiting")
+    daemon.wait_for("A message is waiting")
     slack.outage = None
     recovers_and_alerts(3)
 

@@ -23,6 +23,8 @@ class Setup:
     """For watch entries that name none."""
     deadline: float = 10.0
     """Seconds for the whole of a request."""
+    trackers: frozenset[str] = frozenset()
+    """Those that any watch entry names."""
 
 
 class Receiver(Protocol):

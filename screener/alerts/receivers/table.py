@@ -3,24 +3,34 @@
 from collections.abc import Iterable, Iterator
 
 from screener.alerts.receivers.console import Console
+from screener.alerts.receivers.mlflow import MLflow
 from screener.alerts.receivers.receiver import Receiver, Setup
 from screener.alerts.receivers.slack import Slack
+from screener.alerts.receivers.tensorboard import TensorBoard
+from screener.alerts.receivers.tracker import Tracker
+from screener.alerts.receivers.wandb import WandB
 from screener.alerts.receivers.webhook import Webhook
 
 RECEIVERS: tuple[type[Receiver], ...] = (
     Slack,
     Console,
     Webhook,
+    TensorBoard,
+    MLflow,
+    WandB,
 )
+TRACKERS = {kind.name: kind for kind in RECEIVERS if issubclass(kind, Tracker)}
+"""These take results, and the others incidents."""
 
 
 class Receivers:
     def __init__(self, setup: Setup) -> None:
         self.all = [kind(setup) for kind in RECEIVERS]
         """Messages may still wait for one that is no longer set up."""
-        heard = any(each.is_set_up and each.for_people for each in self.all)
-        self.active = [r for r in self.all if r.is_set_up and not (heard and type(r) is Console)]
-        """Those that a new event is addressed to."""
+        ready = [each for each in self.all if each.is_set_up and each.name not in TRACKERS]
+        heard = any(each.for_people for each in ready)
+        self.active = [each for each in ready if not (heard and type(each) is Console)]
+        """Those that an incident's news is addressed to."""
         self.names = [receiver.name for receiver in self.active]
 
     def addresses(self, channels: Iterable[str | None]) -> Iterator[tuple[Receiver, str | None]]:

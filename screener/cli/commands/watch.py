@@ -42,6 +42,15 @@ def watch(
         str | None,
         Option(metavar="[HOST:]PORT", help="Serve /healthz, /metrics and the live report."),
     ] = None,
+    tensorboard: Annotated[
+        str | None, Option(metavar="DIR", help="Write results beside the curves in this logdir.")
+    ] = None,
+    mlflow: Annotated[
+        str | None, Option(metavar="EXPERIMENT", help="Log results to MLFLOW_TRACKING_URI.")
+    ] = None,
+    wandb: Annotated[
+        str | None, Option(metavar="[ENTITY/]PROJECT", help="Log results to Weights & Biases.")
+    ] = None,
     log_format: Annotated[str | None, Option(metavar="text|json", help="Default: text.")] = None,
 ) -> None:
     """Screen checkpoints as they are saved, and alert when one is bad."""
@@ -54,6 +63,7 @@ def watch(
     ]
     given = {**settings, "watch": sources, "every": every, "scheduler": scheduler}
     given |= {"listen": listen, "log_format": log_format, "database": given.pop("db", None)}
+    given |= {"tensorboard": tensorboard, "mlflow": mlflow, "wandb": wandb}
     given["resources"] = (device := given.pop("device", None)) and {"device": device}
     if not dry_run:
         launch(configure(config, given), once=once, retry=retry)
