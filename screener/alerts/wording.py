@@ -59,11 +59,11 @@ def compose(event: Event) -> Message:
     return Message(_clean(title), tuple(sections), footer, link)
 
 
-def what_and_where(incident: Snapshot) -> str:
+def where(incident: Snapshot) -> str:
     report = incident.report
-    step = "" if report.step is None else f", step {report.step}"
-    where = incident.subject if step else report.checkpoint
-    return f"{report.findings[0].headline} ({where}{step})"
+    if report.step is None:
+        return report.checkpoint or incident.subject
+    return f"{incident.subject}, step {report.step}"
 
 
 def guidance(incident: Snapshot) -> Iterator[Section]:
@@ -94,7 +94,7 @@ def _title(event: Event, incident: Snapshot) -> str:
     subject, severity = incident.subject, incident.severity
     if incident.kind == "operational":
         return f"{'Resolved' if event.type == 'resolved' else 'Needs attention'}: {subject}"
-    what = what_and_where(incident)
+    what = _what_and_where(incident)
     match event.type:
         case "resolved":
             return f"Recovered: {subject}"
@@ -115,7 +115,7 @@ def _body(event: Event, incident: Snapshot) -> Iterator[Section]:
         yield _section("Problem" if incident.is_open else "Was", *(f.message for f in shown))
     elif event.type == "resolved":
         yield _section("Good again", f"{report.recovered_at} passes {_rules(incident)}.")
-        yield _section("Was", what_and_where(incident))
+        yield _section("Was", _what_and_where(incident))
         yield _section("Bad checkpoints", _span(report))
     elif event.type == "withdrawn":
         yield _section("Judged again", f"{report.checkpoint} no longer fails {_rules(incident)}.")
@@ -127,6 +127,10 @@ def _body(event: Event, incident: Snapshot) -> Iterator[Section]:
             yield _section("Also", name_some(finding.rule for finding in rest), is_evidence=True)
 
 
+def _what_and_where(incident: Snapshot) -> str:
+    return f"{incident.report.findings[0].headline} ({where(incident)})"
+
+
 def _way_back(incident: Snapshot) -> str:
     report, left = incident.report, incident.go_back_to
     soon = incident.way_back and incident.way_back.rotating
@@ -135,7 +139,7 @@ def _way_back(incident: Snapshot) -> str:
         return f"{left} ({_LAST_GOOD}).{warning}"
     gone = f"The last good checkpoint, {report.last_good}, is gone"
     if left:
-        return f"{left} (the latest good one that is left). {gone}.{warning}"
+        return f"{left} (the latest good one that is left).{warning} {gone}."
     why = f"{gone}, and no other is left" if report.last_good else "No good checkpoint came before"
     return f"{f'the base, {report.base}' if report.base else 'nothing'}. {why}."
 
@@ -151,8 +155,8 @@ def _advice(finding: Finding, incident: Snapshot) -> str:
 
 def _comparison(compared: Comparison) -> str:
     value = "unchecked" if compared.value is None else f"{compared.value:.4g}"
-    where = f" at {compared.baseline_checkpoint}" if compared.baseline_checkpoint else ""
-    return f"{compared.metric} {value}, {compared.baseline} {compared.baseline_value:.4g}{where}"
+    at = f" at {compared.baseline_checkpoint}" if compared.baseline_checkpoint else ""
+    return f"{compared.metric} {value}, {compared.baseline} {compared.baseline_value:.4g}{at}"
 
 
 def _digest_title(event: Event) -> str:

@@ -1,6 +1,7 @@
 """Options that several commands share."""
 
 from collections.abc import Callable
+from datetime import timedelta
 from enum import IntEnum
 from functools import wraps
 from inspect import Parameter, Signature, signature
@@ -12,6 +13,7 @@ from typer import Option
 from screener.core.depth import Depth
 from screener.core.errors import UsageError
 from screener.core.settings import at_home
+from screener.core.userfiles.quantities import parse_duration
 from screener.reports.formats import Format
 
 
@@ -92,6 +94,13 @@ SchedulerOption = Annotated[
     str | None,
     Option("--scheduler", metavar="ADDRESS", help="Measure on this Dask cluster's workers."),
 ]
+
+
+def duration(option: str, typed: str) -> timedelta:
+    try:
+        return parse_duration(typed)
+    except ValueError as error:
+        raise UsageError(f"{option}: {error}") from error
 
 
 def domain_files(option: str, values: list[str] | None) -> dict[str, Path]:

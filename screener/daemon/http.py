@@ -126,16 +126,17 @@ class _Handler(BaseHTTPRequestHandler):
                 case "/metrics":
                     body = prometheus.render(daemon.database, daemon.screened)
                     self._reply(HTTPStatus.OK, body, CONTENT_TYPE_LATEST)
-                case "/":
-                    from screener.reports.page import render_store  # Costs memory until wanted.
-
-                    with self.server.rendering:
-                        page = render_store(daemon.database)
-                    self._reply(HTTPStatus.OK, page.encode(), "text/html; charset=utf-8")
                 case _:
-                    self._say(HTTPStatus.NOT_FOUND, "Try /, /healthz or /metrics.")
+                    self._show_page()
         except ScreenerError as error:
             self._say(HTTPStatus.SERVICE_UNAVAILABLE, str(error))
+
+    def _show_page(self) -> None:
+        from screener.daemon.pages import page_at  # Costs memory until wanted.
+
+        with self.server.rendering:
+            status, page = page_at(self.path, self.server.screener.database)
+        self._reply(status, page.encode(), "text/html; charset=utf-8")
 
     def do_POST(self) -> None:
         self._say(*self._receive_webhook())

@@ -86,6 +86,14 @@ def mark_stale(connection: Connection, run: OwnedRun, position: str) -> int:
     return rows.select_ids(connection, query, *run, position, to_stored(connection.now))[0]
 
 
+def set_accepted(
+    connection: Connection, run: OwnedRun, ids: Sequence[int], *, accepted: bool
+) -> None:
+    query = f"UPDATE judgements SET accepted = ? WHERE {rows.among('id', ids)} RETURNING position"
+    mark_stale(connection, run, min(connection.execute(query, [accepted]).fetchall())[0])
+    unsettle(connection, run)
+
+
 def unsettle(connection: Connection, run: OwnedRun) -> None:
     """Its past has changed, so how it stands must be worked out from the start."""
     connection.execute(f"UPDATE run_states SET steady = false WHERE {IN_RUN} AND steady", run)

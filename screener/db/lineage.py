@@ -61,11 +61,18 @@ def after(connection: Connection, run: OwnedRun, position: str, most: int) -> li
 def outline(connection: Connection, run: OwnedRun, accept_step: float, *, ended: bool) -> Outline:
     query = f"""
         SELECT max(position) FILTER (abandoned_at IS NULL), count(step) > 0,
-               min(position) FILTER (step >= $3 AND $3 > 0), list(position) FILTER (accepted)
+               min(position) FILTER (step >= $3 AND $3 > 0),
+               list(position) FILTER (accepted AND abandoned_at IS NULL)
         FROM {_RUN}
     """
     [(last, stepped, by_step, chosen)] = connection.execute(query, [*run, accept_step]).fetchall()
     return Outline(last, stepped, sorted(filter(None, [by_step, *(chosen or ())])), ended)
+
+
+def accepted_before_rollback(connection: Connection, run: OwnedRun) -> list[str]:
+    """What was accepted of an abandoned attempt holds for that, and not for the run since."""
+    query = f"SELECT position FROM {_RUN} WHERE accepted AND abandoned_at IS NOT NULL"
+    return [position for (position,) in connection.execute(query, run).fetchall()]
 
 
 def first_wrongly_ended(connection: Connection, run: OwnedRun, outline: Outline) -> str | None:

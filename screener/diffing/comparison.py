@@ -18,10 +18,10 @@ from screener.core.location import Location
 from screener.core.resources import Resources
 from screener.core.settings import Settings
 from screener.db.database import Database
-from screener.diffing.changes import Diff, LossChange, SettingChange, TensorChange
+from screener.diffing.changes import Diff, SettingChange, TensorChange
+from screener.diffing.stored import loss_changes
 from screener.diffing.tensors import compare_tensors
 from screener.judge.judgement import Result
-from screener.judge.pairing import pair
 from screener.measure.geometry.blas import single_threaded_blas
 from screener.measure.measurement import Measurement, Stage
 from screener.measure.measurer import Measurer
@@ -107,7 +107,7 @@ def compare(a: str, b: str, settings: Settings, measurer: Measurer | None = None
         kl, agreement = divergence.kl, divergence.top1_agreement
         if divergence.share < 1:
             unchecked[f"{1 - divergence.share:.0%} of the passages"] = "they are split differently"
-    losses = _loss_changes(before.measurement, after.measurement, recipe)
+    losses = loss_changes(before.measurement, after.measurement)
     expected = {domain for domain, text in recipe.reference.items() if not text.incidental}
     if losses and (lacking := sorted(expected - losses.keys())):
         notes.append(f"Too few passages of {', '.join(lacking)} have a loss for both to compare.")
@@ -200,13 +200,3 @@ def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
     if checkpoint.weights.layout == "gguf":
         checkpoint = replace(checkpoint, config=checkpoint.weights.config, config_folder=None)
     return behaviour_of(checkpoint)
-
-
-def _loss_changes(a: Measurement, b: Measurement, recipe: Recipe) -> dict[str, LossChange]:
-    changes = {}
-    for domain in recipe.reference:
-        metric = f"bits_per_byte_{domain}"
-        if (pairing := pair(a, b, metric)) and (before := a.readings.get(metric)):
-            after = before * pairing.ratio
-            changes[domain] = LossChange(after - before, after * pairing.stderr)
-    return changes

@@ -59,6 +59,15 @@ def patterns(
     return found
 
 
+def tensor_distances(now: Measurement, before: Measurement) -> dict[str, float | None]:
+    """Relative, for each tensor that was sketched ``before``. None if it no longer can be."""
+    ours = _tensors(now)
+    return {
+        name: _distance(ours[name], theirs) if name in ours else None
+        for name, theirs in (_tensors(before).items() if ours else ())
+    }
+
+
 def _compare(
     ours: _Tensors, theirs: _Tensors, moved: Mapping[str, float], source: str, retokenized: bool
 ) -> dict[str, Reading]:

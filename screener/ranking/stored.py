@@ -1,11 +1,11 @@
 """Ranks what is already in the store, for ``history`` and the page."""
 
-import os
 from collections.abc import Sequence
 
 from screener.db import results
-from screener.db.database import Connection
+from screener.db.database import Connection, Database
 from screener.db.reading import read
+from screener.db.way_back import is_deleted
 from screener.judge.entry import Entry
 from screener.judge.judgement import Result
 from screener.measure.metrics.definition import Metric
@@ -38,25 +38,23 @@ def stored_board(
 
 
 def stored_recommendation(
-    connection: Connection, run_key: str, domain: str | None = None
+    database: Database, run_key: str, domain: str | None = None
 ) -> Recommendation | None:
     """None unless some of the run was probed."""
-    entries = _telling(connection, run_key)
-    probed = [entry for entry in entries if entry.result.probe]
-    if not probed:
-        return None
-    run = [entry.result for entry in entries]
+    with database.reading() as connection:
+        entries = _telling(connection, run_key)
+        probed = [entry for entry in entries if entry.result.probe]
+        if not probed:
+            return None
+        run = [entry.result for entry in entries]
+        base_ids = [entry.base.id for entry in probed if entry.base.id][-1:]
+        base = next(iter(results.load(connection, base_ids)), None)
+        graver = results.graver(connection, [result.id or 0 for result in run])
     domain = domain or next((entry.domain for entry in reversed(probed) if entry.domain), None)
     metric = default_metrics(run, {run_key: domain})(run[0])
-    base_ids = [entry.base.id for entry in probed if entry.base.id][-1:]
-    return recommend(
-        run,
-        next(iter(results.load(connection, base_ids)), None),
-        metric,
-        asked=domain is not None,
-        graver=results.graver(connection, [result.id or 0 for result in run]),
-        deleted={entry.measurement.location.key for entry in entries if _is_deleted(entry)},
-    )
+    # With the store closed, since a network disk can hang.
+    deleted = {e.measurement.location.key for e in entries if is_deleted(e.measurement.location)}
+    return recommend(run, base, metric, asked=domain is not None, graver=graver, deleted=deleted)
 
 
 def _telling(connection: Connection, run_key: str) -> list[Entry]:
@@ -70,9 +68,3 @@ def _telling(connection: Connection, run_key: str) -> list[Entry]:
         if entry.measurement.version == saves[entry.measurement.location.key]
     }
     return sorted(kept.values(), key=lambda entry: entry.position)
-
-
-def _is_deleted(entry: Entry) -> bool:
-    """A store may be read on a machine that sees none of the run."""
-    at = entry.measurement.location
-    return at.source == "dir" and os.path.isdir(at.run_key) and not os.path.exists(at.key)  # noqa: PTH110, PTH112

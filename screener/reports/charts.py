@@ -1,18 +1,30 @@
 """What the page's charts show. ``templates/charts.html`` draws them as SVG."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from datetime import datetime
+from fnmatch import fnmatchcase
+from itertools import groupby, pairwise
 
 from screener.core.verdicts import Verdict
+from screener.db.overview import History
 from screener.judge.entry import Entry
 from screener.judge.judgement import Result
 from screener.measure.geometry.capacity import HIGH_EPSILON, LOW_EPSILON
 from screener.measure.metrics import catalog
+from screener.measure.readings import Basis
 from screener.reports.axes import Axis, doubling_axis, linear_axis
 from screener.reports.published import published_models
 
-_TREND_METRICS = ("hidden_dispersion", "output_epsilon", "body_norm")
+_LOSS = "bits_per_byte_"
+# After the losses on the run's own domain and on prose, in this order. A star is any domain.
+_CHARTED = """
+    trainer_loss hidden_dispersion trainer_eval_loss trainer_reward trainer_eval_reward
+    trainer_margin trainer_grad_norm end_of_turn_probability bits_per_byte_* trainer_kl
+    trainer_entropy trainer_clipped_share trainer_chosen_reward trainer_chosen_logp
+    preference_accuracy_* entropy repeat_probability body_norm output_epsilon gap_*
+""".split()  # noqa: SIM905
 _LEAST_TREND_SPAN = 0.05
 
 
@@ -28,16 +40,17 @@ class Point:
 
 @dataclass(frozen=True)
 class Mark:
-    """A line across the chart."""
+    """A line across the chart or, with an ``end``, a band."""
 
     at: float
     label: str
     kind: str
+    end: float | None = None
 
 
 @dataclass(frozen=True)
 class Chart:
-    title: str
+    metric: str
     x_label: str
     x: Axis
     y: Axis
@@ -47,41 +60,68 @@ class Chart:
     y_marks: Sequence[Mark] = ()
 
     @property
+    def title(self) -> str:
+        name = self.metric.replace("epsilon", "ε")
+        return (f"{name[len(_LOSS) :]} loss" if name.startswith(_LOSS) else name).replace("_", " ")
+
+    @property
+    def meaning(self) -> str:
+        metric = catalog.lookup(self.metric)
+        return metric.meaning if metric else "worked out from the run's history"
+
+    @property
+    def better(self) -> str | None:
+        metric = catalog.lookup(self.metric)
+        return metric.better if metric else None
+
+    @property
     def lines(self) -> list[list[Point]]:
         """The run as it stands, and apart from it each attempt that a rollback abandoned."""
         attempts = dict.fromkeys(point.abandoned_at for point in self.points) if self.joined else {}
         return [[p for p in self.points if p.abandoned_at == attempt] for attempt in attempts]
 
+    @property
+    def kinds(self) -> set[str]:
+        """All that a legend must explain."""
+        drawn = {"abandoned" if point.abandoned_at else point.kind for point in self.points}
+        return drawn | {mark.kind for mark in (*self.x_marks, *self.y_marks)}
 
-def trends(entries: Sequence[Entry], last_good: str | None) -> list[Chart]:
-    """One chart for each of the run's main metrics."""
-    run = [entry.result for entry in entries]
-    steps, x_label = _steps(run)
-    marks = []
+
+def trends(history: History, last_good: str | None, first: Sequence[str] = ()) -> list[Chart]:
+    """One chart for each of the run's main metrics, after those of the ``first`` that vary."""
+    entries, base = history.entries, history.base
+    if len(entries) < 2:
+        return []
+    steps, x_label = _steps([entry.result for entry in entries])
+    x_axis = linear_axis(steps, whole=True)
+    marks = list(_bands(entries, steps))
     for x, entry in zip(steps, entries, strict=True):
         if entry.measurement.location.label == last_good:
             marks.append(Mark(x, "last good", "good"))
-        elif entry.result.verdict is not Verdict.OK and not entry.abandoned_at:
-            marks.append(Mark(x, "", entry.result.verdict))
-    measured = dict.fromkeys(name for result in run for name in result.measurement.readings.values)
-    losses = [name for name in measured if name.startswith("bits_per_byte_")]
-    gaps = [name for name in measured if name.startswith("gap_") and "_centered" not in name]
-    x_axis = linear_axis(steps, whole=True)
+    usual = _usual_metrics(entries)
     charts = []
-    for name in (*losses, *_TREND_METRICS, *gaps):
-        points = _comparable_points(name, entries, steps)
-        if len(points) > 1 and (metric := catalog.lookup(name)):
-            y_axis = linear_axis((point.y for point in points), least_span=_LEAST_TREND_SPAN)
-            charts.append(Chart(metric.name, x_label, x_axis, y_axis, points, True, marks))
+    for name in dict.fromkeys([*first, *usual]):
+        points, latest = _comparable_points(name, entries, steps)
+        values = [point.y for point in points]
+        if len(values) < 2 or (name not in usual and len(set(values)) == 1):
+            continue
+        start = base.measurement.readings.values.get(name) if base else None
+        is_alike = start and start.basis == latest and not name.startswith("trainer_")
+        level = [Mark(start.value, "base", "base")] if start and is_alike else []
+        y_axis = linear_axis([*values, *(each.at for each in level)], least_span=_LEAST_TREND_SPAN)
+        charts.append(Chart(name, x_label, x_axis, y_axis, points, True, marks, level))
     return charts
 
 
-def epsilon_against_width(results: Sequence[Result]) -> Chart:
-    points = [Point(m.width, m.input_epsilon, m.name, "published") for m in published_models()]
+def epsilon_against_width(results: Sequence[Result]) -> Chart | None:
+    points = []
     for result in results:
         width, epsilon = map(result.measurement.readings.get, ("width", "input_epsilon"))
         if width and epsilon and epsilon > 0:
             points.append(Point(width, epsilon, result.checkpoint, result.verdict))
+    if not points:
+        return None
+    points[:0] = (Point(m.width, m.input_epsilon, m.name, "published") for m in published_models())
     return Chart(
         "input_epsilon",
         "width",
@@ -95,6 +135,16 @@ def epsilon_against_width(results: Sequence[Result]) -> Chart:
     )
 
 
+def _usual_metrics(entries: Sequence[Entry]) -> list[str]:
+    measured = dict.fromkeys(name for entry in entries for name in entry.values)
+    return [
+        name
+        for wanted in (f"{_LOSS}{entries[-1].domain}", f"{_LOSS}prose", *_CHARTED)
+        for name in measured
+        if fnmatchcase(name, wanted) and not name.endswith("_centered")
+    ]
+
+
 def _steps(run: Sequence[Result]) -> tuple[list[float], str]:
     """Steps where they rise, with a final model just past the last; else places in line."""
     known = [result.step for result in run if result.step is not None]
@@ -104,15 +154,28 @@ def _steps(run: Sequence[Result]) -> tuple[list[float], str]:
     return [*known, *final], "step"
 
 
-def _comparable_points(name: str, run: Sequence[Entry], steps: Sequence[float]) -> list[Point]:
+def _bands(entries: Sequence[Entry], steps: Sequence[float]) -> Iterator[Mark]:
+    """Behind each stretch of bad checkpoints, so that one with no value is seen too."""
+    live = [
+        (x, e.result.verdict) for x, e in zip(steps, entries, strict=True) if not e.abandoned_at
+    ]
+    middles = [(a + b) / 2 for (a, _), (b, _) in pairwise(live)]
+    edges = [-math.inf, *middles, math.inf]
+    for verdict, stretch in groupby(range(len(live)), lambda index: live[index][1]):
+        if verdict is not Verdict.OK:
+            indices = list(stretch)
+            yield Mark(edges[indices[0]], "", verdict, end=edges[indices[-1] + 1])
+
+
+def _comparable_points(
+    name: str, run: Sequence[Entry], steps: Sequence[float]
+) -> tuple[list[Point], Basis | None]:
     """Only values that were measured as the latest was: a change of text is not a trend."""
-    found = [
-        (x, entry, reading)
-        for x, entry in zip(steps, run, strict=True)
-        if (reading := entry.measurement.readings.values.get(name))
+    found = [(x, e, e.values[name]) for x, e in zip(steps, run, strict=True) if name in e.values]
+    basis = found[-1][2].basis if found else None
+    points = [
+        Point(x, reading.value, e.measurement.location.label, e.result.verdict, e.abandoned_at)
+        for x, e, reading in found
+        if reading.basis == basis
     ]
-    return [
-        Point(x, reading.value, entry.result.checkpoint, entry.result.verdict, entry.abandoned_at)
-        for x, entry, reading in found
-        if reading.basis == found[-1][2].basis
-    ]
+    return points, basis

@@ -10,7 +10,7 @@ from typing import Any
 
 from screener.diffing.changes import Diff
 from screener.reports.formats import Format
-from screener.reports.page import template
+from screener.reports.rendering import render
 from screener.reports.results import print_findings
 from screener.reports.tables import Column, Row, print_json, print_note, print_rows
 
@@ -49,9 +49,11 @@ def print_diff(diff: Diff, objections: Sequence[str] | None, output: Format) -> 
     elif output is Format.CSV:
         print_rows(diff.to_json()["tensors"], [Column("name"), Column("relative_change")], output)
     else:
-        _print_for_people(diff, output)
-    for index, note in enumerate(_notes(diff, objections)):
-        print_note(note, output, style="dim", gap=not index)
+        print_note(f"A: {diff.a.checkpoint}", output, style="bold")
+        print_note(f"B: {diff.b.checkpoint}", output, style="bold")
+        print_changes(diff, output)
+        print_findings(diff.b, output, spaced=True)
+    print_caveats(diff, objections, output)
     if objections is not None:
         print_note(_verdict(objections), output, style="critical" if objections else "ok", gap=True)
         for objection in objections:
@@ -59,24 +61,25 @@ def print_diff(diff: Diff, objections: Sequence[str] | None, output: Format) -> 
 
 
 def render_diff(diff: Diff, objections: Sequence[str] | None) -> str:
-    return template("diff.html").render(
-        diff=diff,
-        objections=objections,
-        verdict=_verdict(objections or ()),
-        summary=_summary(diff),
-        tables=_tables(diff),
-        maps=_heat_maps(diff),
-        legend=_LEGEND.values(),
-        level=_level,
-        percent=_percent,
-        largest=_largest,
-        notes=_notes(diff, objections),
-    )
+    changes, verdict = diff_view(diff, objections), _verdict(objections or ())
+    return render("diff.html", diff=diff, objections=objections, verdict=verdict, changes=changes)
 
 
-def _print_for_people(diff: Diff, output: Format) -> None:
-    print_note(f"A: {diff.a.checkpoint}", output, style="bold")
-    print_note(f"B: {diff.b.checkpoint}", output, style="bold")
+def diff_view(diff: Diff, objections: Sequence[str] | None = None) -> dict[str, Any]:
+    """What ``templates/changes.html`` takes."""
+    return {
+        "summary": _summary(diff),
+        "tables": _tables(diff),
+        "maps": _heat_maps(diff),
+        "legend": _LEGEND.values(),
+        "level": _level,
+        "percent": _percent,
+        "largest": _largest,
+        "notes": _notes(diff, objections),
+    }
+
+
+def print_changes(diff: Diff, output: Format) -> None:
     for line in _summary(diff):
         print_note(line, output)
     tables = _tables(diff)
@@ -89,7 +92,11 @@ def _print_for_people(diff: Diff, output: Format) -> None:
         print_rows(rows, columns, output)
     if diff.tensors:
         print_note("  ".join(map(" ".join, _LEGEND.items())), output, style="dim", gap=True)
-    print_findings(diff.b, output, spaced=True)
+
+
+def print_caveats(diff: Diff, objections: Sequence[str] | None, output: Format) -> None:
+    for index, note in enumerate(_notes(diff, objections)):
+        print_note(note, output, style="dim", gap=not index)
 
 
 def _summary(diff: Diff) -> list[str]:

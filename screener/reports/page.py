@@ -1,46 +1,92 @@
-"""One self-contained HTML page: no request leaves it, and every name in it is escaped."""
+"""The HTML pages: of the store, of a leaderboard and of an incident."""
 
-import base64
-import hashlib
 from collections import Counter
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from datetime import UTC, datetime
-from importlib.resources import files
 from pathlib import Path
 from tempfile import TemporaryFile
-
-from jinja2 import Environment, PackageLoader, StrictUndefined, Template
+from typing import Any, NamedTuple
 
 from screener.core.errors import UsageError
-from screener.core.text import printable
 from screener.core.verdicts import Verdict
+from screener.db import incidents, watched
 from screener.db.database import Database
 from screener.db.overview import MAX_CHARTED_RUNS, RunHistory, overview
+from screener.db.results import Run
+from screener.judge.entry import Entry
+from screener.ranking.recommendation import Recommendation
 from screener.ranking.standings import Leaderboard
-from screener.ranking.stored import stored_board
+from screener.ranking.stored import stored_board, stored_recommendation
 from screener.reports import charts
+from screener.reports.diff import diff_view
+from screener.reports.dossier import Dossier
 from screener.reports.leaderboard import expected_sign
+from screener.reports.rendering import render
 from screener.reports.results import unchecked_notes
+from screener.reports.troubles import Trouble, gravest_first, read_troubles
 
-_MAX_HISTOGRAMS = 24
+_MOST_PAST_INCIDENTS = 10
 _WORST_FIRST = (Verdict.CRITICAL, Verdict.UNREADABLE, Verdict.WARNING, Verdict.OK)
 
 
+class _RunCard(NamedTuple):
+    run: Run
+    entries: Sequence[Entry]
+    curves: Sequence[charts.Chart]
+    recommendation: Recommendation | None
+
+
 def render_leaderboard(board: Leaderboard) -> str:
-    verdicts = [standing.result.verdict for standing in board.standings]
+    results = [standing.result for standing in board.standings]
+    flagged = [Trouble.of_result(result) for result in results if result.verdict is not Verdict.OK]
     is_cut = len(board.runs) == MAX_CHARTED_RUNS
-    omitted = f"At most {MAX_CHARTED_RUNS} runs are charted." if is_cut else ""
-    return _render("Leaderboard", board, verdicts, board.runs, omitted)
+    return render(
+        "leaderboard.html",
+        counts=_count([result.verdict for result in results]),
+        troubles=gravest_first(flagged),
+        runs=_cards(board.runs, board.recommendations),
+        omitted=f"At most {MAX_CHARTED_RUNS} runs are charted." if is_cut else "",
+        bases=(),
+        **_board_view(board),
+    )
 
 
-def render_store(database: Database, runs: Sequence[str] = (), domain: str | None = None) -> str:
-    """Each run's latest checkpoint on the leaderboard, and the longer runs' history below it."""
+def render_store(
+    database: Database,
+    runs: Sequence[str] = (),
+    domain: str | None = None,
+    *,
+    root: str | None = None,
+) -> str:
+    """What needs attention, each longer run's history, and a board of their latest checkpoints."""
     with database.reading() as connection:
         stored = overview(connection, runs)
         board = stored_board(connection, stored.latest, domain)
-    verdicts = [run.verdict for run in stored.runs]
-    return _render("Each run's latest checkpoint", board, verdicts, stored.charted, stored.omitted)
+        troubles = read_troubles(connection, stored.runs, stored.latest, only_these=bool(runs))
+        keys = {run.run_key for run in stored.runs}
+        over = [i for i in incidents.listed(connection) if i.key in keys and not i.is_open]
+        past = [Trouble.of(connection, each) for each in over[::-1][:_MOST_PAST_INCIDENTS]]
+        sources = [] if runs else watched.statuses(connection)
+    advice = [stored_recommendation(database, run.run_key, domain) for run, _ in stored.charted]
+    bases = {run.latest_id for run in stored.runs if run.owner.startswith("base ") and not runs}
+    return render(
+        "store.html",
+        root=root,
+        named=[run.run for run in stored.runs] if runs else [],
+        counts=_count([run.verdict for run in stored.runs if run.latest_id not in bases]),
+        troubles=[trouble.checked_on_disk() for trouble in troubles],
+        past=past,
+        sources=sources,
+        runs=_cards(stored.charted, [*filter(None, advice)]),
+        omitted=stored.omitted,
+        bases=bases,
+        **_board_view(board),
+    )
+
+
+def render_incident(dossier: Dossier, *, root: str | None = None) -> str:
+    changes = dossier.diff and diff_view(dossier.diff)
+    return render("incident.html", root=root, dossier=dossier, changes=changes)
 
 
 def check_writable(path: Path) -> None:
@@ -65,49 +111,31 @@ def _explain_write_errors(path: Path) -> Iterator[None]:
         raise UsageError(f"Cannot write {path}: {error.strerror}. Choose another path.") from error
 
 
-def template(name: str) -> Template:
-    environment = Environment(
-        loader=PackageLoader("screener.reports"),
-        autoescape=True,
-        undefined=StrictUndefined,
-        trim_blocks=True,
-        lstrip_blocks=True,
-        finalize=lambda value: printable(value) if type(value) is str else value,
-    )
-    return environment.get_template(name)
+def _count(verdicts: Sequence[Verdict]) -> list[tuple[Verdict, int]]:
+    counts = Counter(verdicts)
+    return [(verdict, counts[verdict]) for verdict in _WORST_FIRST if counts[verdict]]
 
 
-def _render(
-    heading: str,
-    board: Leaderboard,
-    counted: Sequence[Verdict],
-    runs: Sequence[RunHistory],
-    omitted: str,
-) -> str:
-    assets = files("screener.reports") / "templates"
-    script = (assets / "sort.js").read_text(encoding="utf-8")
+def _cards(runs: Sequence[RunHistory], advice: Sequence[Recommendation]) -> list[_RunCard]:
+    by_run = {each.run: each for each in advice}
+    return [
+        _RunCard(
+            run,
+            history.entries,
+            charts.trends(history, run.first_bad and run.last_good),
+            by_run.get(run.run),
+        )
+        for run, history in runs
+    ]
+
+
+def _board_view(board: Leaderboard) -> dict[str, Any]:
     results = [standing.result for standing in board.standings]
-    verdicts = Counter(counted)
-    flagged = [result for result in results if result.verdict is not Verdict.OK]
-    return template("page.html").render(
-        heading=heading,
-        made_at=datetime.now(UTC),
-        board=board,
-        groups=board.lists,
-        verdicts=[(verdict, verdicts[verdict]) for verdict in Verdict if verdicts[verdict]],
-        flagged=sorted(flagged, key=lambda result: _WORST_FIRST.index(result.verdict)),
-        worst_first=_WORST_FIRST,
-        runs=[
-            (run, entries, charts.trends(entries, run.first_bad and run.last_good))
-            for run, entries in runs
-        ],
-        histograms=[r for r in results if any(r.measurement.description.cosine_histogram)],
-        max_histograms=_MAX_HISTOGRAMS,
-        widths=charts.epsilon_against_width(results),
-        notes=[*unchecked_notes(results, rules=False), *board.notes],
-        omitted=omitted,
-        expected_sign=expected_sign,
-        style=(assets / "page.css").read_text(encoding="utf-8"),
-        script=script,
-        script_hash=base64.b64encode(hashlib.sha256(script.encode()).digest()).decode(),
-    )
+    return {
+        "board": board,
+        "worst_first": _WORST_FIRST,
+        "histograms": [r for r in results if any(r.measurement.description.cosine_histogram)],
+        "widths": charts.epsilon_against_width(results),
+        "unchecked": unchecked_notes(results, rules=False),
+        "expected_sign": expected_sign,
+    }

@@ -120,6 +120,9 @@ class Ledger:
     ) -> list[tuple[Entry, Entry]]:
         stale = list(read(connection, ids, signed=ids))
         past = lineage.past_of(connection, run, stale[0])
+        if stale[0].abandoned_at:
+            accepted = [*outline.accepted, *lineage.accepted_before_rollback(connection, run)]
+            outline = replace(outline, accepted=sorted(accepted))
         outline = replace(
             outline,
             echoes=lineage.echoes(connection, run, stale, past),

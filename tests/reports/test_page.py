@@ -1,68 +1,76 @@
-"""The page in a real browser."""
+"""The page in a real browser, at a phone's width."""
 
 import re
 import shutil
+from contextlib import closing
 from datetime import timedelta
+from pathlib import Path
 
 import pytest
 
-from screener.alerts.incidents import update_run
+from screener.alerts.incidents import set_condition, update_run
 from screener.alerts.routing import Route
-from screener.db import incidents, judgements, overview
+from screener.db import incidents, judgements, overview, watched
 from screener.db.database import Database
-from screener.db.owned_run import OwnedRun
+from screener.db.owned_run import OwnedRun, base_owner
 from screener.judge.entry import BaseRef
 from screener.judge.fold import Criteria
-from screener.judge.rules.policy import load_policy
 from screener.measure.measurement import Description
 from screener.reports.axes import linear_axis
-from screener.reports.page import render_store
+from screener.reports.dossier import read_dossier
+from screener.reports.page import render_incident, render_store
 from tests.support import ledgers
+from tests.support.browser import DESK
 from tests.support.measurements import START, measured
 
 HOSTILE = '<img src=x onerror="document.title=1">'
-CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
+HEALTHY, COLLAPSED, NAN = (
+    {"hidden_dispersion": 0.5, "bits_per_byte_prose": 1.0, "nonfinite_values": 0},
+    {"hidden_dispersion": 0.05, "bits_per_byte_prose": 2.0, "nonfinite_values": 0},
+    {"nonfinite_values": 1},
+)
 
 
 @pytest.fixture
-def store(tmp_path):
+def database(tmp_path):
+    with closing(Database(tmp_path / "screener.duckdb")) as database:
+        yield database
+
+
+def steps(values, *numbers):
+    return [(number, values) for number in numbers]
+
+
+def save(database, saves, run="sft", *, alerting=True, base=None, criteria=ledgers.DEFAULT):
+    """An hour apart, in this order."""
+    with database.transaction() as connection:
+        for hour, (step, values) in enumerate(saves):
+            measurement = measured(step, run=run, saved_at=START + timedelta(hours=hour), **values)
+            judgements.record(connection, ledgers.OWNER, measurement, BaseRef(id=base and base.id))
+        ledgers.judge(connection, f"/{run}", criteria)
+        if alerting:
+            update_run(connection, OwnedRun(ledgers.OWNER, f"/{run}"), Route("runs"))
+
+
+def column(page, table, selector="td.name"):
+    return [text.strip() for text in page.locator(f"{table} {selector}").all_inner_texts()]
+
+
+def fact(card, label):
+    return card.locator(f"dt:text-is('{label}') + dd").text_content()
+
+
+def test_the_page_works_offline_sorts_and_keeps_names_as_text(database, cli, visit):
     described = Description(tokenizer_family="f", cosine_histogram=(0, 5, 9, 1))
-    criteria = Criteria(load_policy())
     shape = {"width": 768, "input_epsilon": 0.3, "description": described}
-    measurements = [
-        measured(step, hidden_dispersion=dispersion, bits_per_byte_prose=loss, **shape)
-        for step, dispersion, loss in [(10, 0.5, 1.2), (20, 0.5, 1.1), (30, 0.1, 2.0)]
-    ]
+    save(database, [(10, HEALTHY | shape), (20, HEALTHY | shape), (30, COLLAPSED | shape)])
     for name, gap in [("nine", 9.0), (HOSTILE, 10.0), ("two", 2.0)]:
-        measurements.append(measured(1, run=name, gap_math=gap, **shape))
-    with Database(tmp_path / "screener.duckdb").transaction() as connection:
-        for measurement in measurements:
-            ledgers.record(connection, measurement, criteria)
-
-
-@pytest.fixture
-def page(store, cli, tmp_path):
-    if CHROMIUM is None:
-        pytest.skip("Chromium is not installed")
-    from playwright.sync_api import sync_playwright
-
+        save(database, [(1, shape | {"gap_math": gap})], name)
     assert cli("report").out == "screener-report.html\n"
-    with sync_playwright() as playwright:
-        page = playwright.chromium.launch(executable_path=CHROMIUM).new_page(offline=True)
-        trouble = []
-        page.on("console", lambda message: trouble.append(message.text))
-        page.on("pageerror", trouble.append)
-        page.on("request", lambda r: r.is_navigation_request() or trouble.append(r.url))
-        page.goto((tmp_path / "screener-report.html").as_uri())
-        yield page
-        assert trouble == []
+    page = visit(Path("screener-report.html").read_text())
 
-
-def test_the_page_works_offline_sorts_and_keeps_names_as_text(page):
     def runs():
-        return [
-            name.strip().partition("/")[0] for name in page.locator("td.name").all_inner_texts()
-        ]
+        return [name.partition("/")[0] for name in column(page, ".leaderboard")]
 
     assert runs() == [HOSTILE, "nine", "two", "sft"]
     assert page.locator("img").count() == 0
@@ -71,89 +79,187 @@ def test_the_page_works_offline_sorts_and_keeps_names_as_text(page):
     page.get_by_role("button", name="gap_math").click()
     assert runs() == [HOSTILE, "nine", "two", "sft"]
 
-    assert "last good: sft/checkpoint-20" in page.locator(".run h3").inner_text()
-    chart = page.locator(".run figure", has_text="hidden_dispersion")
+    chart = page.locator("[data-metric=hidden_dispersion]")
     good, bad = (chart.locator(f"circle.{kind}").last.bounding_box() for kind in ("ok", "critical"))
-    assert (
-        bad["x"] > good["x"] == pytest.approx(chart.locator("line.good").bounding_box()["x"], abs=4)
-    )
+    marked = chart.locator("line.good").bounding_box()["x"]
+    assert bad["x"] > good["x"] == pytest.approx(marked, abs=5)
     assert bad["y"] > good["y"]
+    assert "higher is better" in chart.inner_text()
+    assert column(page, ".run .legend", "span") == ["Across: step", "ok", "critical", "last good"]
+
+    page.get_by_text("Embedding geometry").click()
     assert page.locator("#histograms figure").count() == 4
     assert page.locator("#widths circle.published").count() == 45
-
-    page.set_viewport_size({"width": 380, "height": 800})
-    assert page.evaluate("document.documentElement.scrollWidth") == 380
     assert page.locator("#widths text").first.bounding_box()["height"] > 8
 
 
-def test_an_unknown_run_and_an_unwritable_path_are_named(store, cli):
+def test_an_unknown_run_or_domain_and_an_unwritable_path_are_named(database, cli):
+    save(database, [(1, {"gap_math": 1.0})])
     assert "No run is called other" in cli("report", "sft", "other").err
     assert "Cannot write absent/page.html" in cli("report", "--html", "absent/page.html").err
+    mistyped = cli("report", "--domain", "maths")
+    assert (mistyped.code, "Did you mean 'math'?" in mistyped.err) == (2, True)
 
 
-def test_a_broken_run_is_charted_before_newer_healthy_ones(store, tmp_path, monkeypatch):
-    monkeypatch.setattr(overview, "MAX_CHARTED_RUNS", 1)
-    with Database(tmp_path / "screener.duckdb").transaction() as connection:
-        ledgers.record(connection, measured(2, run="two"), Criteria(load_policy()))
-        assert [run.run for run, _ in overview.overview(connection).charted] == ["sft"]
-
-
-HEALTHY, COLLAPSED, NAN = (
-    {"hidden_dispersion": 0.5, "bits_per_byte_prose": 1.0, "nonfinite_values": 0},
-    {"hidden_dispersion": 0.05, "bits_per_byte_prose": 2.0, "nonfinite_values": 0},
-    {"nonfinite_values": 1},
-)
-
-
-def steps(values, *numbers):
-    return [(number, values) for number in numbers]
-
-
+@pytest.mark.parametrize("alerting", [True, False], ids=["watched", "checked"])
 @pytest.mark.parametrize(
     ("saves", "story", "abandoned"),
     [
         (
             steps(HEALTHY, *range(100, 700, 100), 250) + steps(COLLAPSED, 350, 450),
-            ("critical", "350", "250"),
+            ("350", "250"),
             4,
         ),
-        (
-            steps(HEALTHY, 100, 200) + steps(COLLAPSED, 300, 400) + steps(HEALTHY, 250, 350),
-            ("ok",),
-            2,
-        ),
+        (steps(HEALTHY, 100, 200) + steps(COLLAPSED, 300, 400) + steps(HEALTHY, 250, 350), (), 2),
         (
             [(100, HEALTHY), (200, NAN), *steps(HEALTHY, 300, 800), *steps(COLLAPSED, 900, 1000)],
-            ("critical", "900", "800"),
+            ("900", "800"),
             0,
         ),
-        (steps(HEALTHY, 1, 2) + steps(COLLAPSED, *range(3, 158)), ("critical", "3", "2"), 0),
+        (steps(HEALTHY, 1, 2) + steps(COLLAPSED, *range(3, 18)), ("3", "2"), 0),
     ],
-    ids=["resumed and collapsed", "recovered", "an old fault", "a long run"],
+    ids=["resumed and collapsed", "recovered", "an old fault", "longer than is charted"],
 )
-def test_the_page_tells_a_runs_story_as_its_alert_does(tmp_path, saves, story, abandoned):
-    database, run = Database(None), OwnedRun(ledgers.OWNER, "/sft")
-    with database.transaction() as connection:
-        for hour, (step, values) in enumerate(saves):
-            measurement = measured(step, saved_at=START + timedelta(hours=hour), **values)
-            judgements.record(connection, run.owner, measurement, BaseRef())
-        ledgers.judge(connection, run.key)
-        update_run(connection, run, Route("runs"))
+def test_the_page_tells_a_runs_story_as_its_alert_does(
+    visit, monkeypatch, saves, story, abandoned, alerting
+):
+    monkeypatch.setattr(overview, "MAX_CHECKPOINTS_PER_RUN", 10)
+    save(database := Database(None), saves, alerting=alerting)
+    with database.reading() as connection:
         reports = [incident.report for incident in incidents.listed(connection, only_open=True)]
+    told = tuple(name.rpartition("-")[2] for r in reports for name in (r.first_bad, r.last_good))
+    assert told == (story if alerting else ())
 
-    html = render_store(database)
+    page = visit(render_store(database))
 
-    heading = re.search(r"<h3>.*?</h3>", html, re.S)[0]
-    assert (
-        *re.findall(r'badge (\w+)"', heading),
-        *re.findall(r"checkpoint-(\d+)", heading),
-    ) == story
-    told = [name.rpartition("-")[2] for r in reports for name in (r.first_bad, r.last_good)]
-    assert told == list(story[1:])
-    chart = re.search(r"<figcaption>hidden_dispersion.*?</svg>", html, re.S)[0]
-    assert chart.count("(abandoned)") == abandoned
-    assert chart.count("<polyline") == 1 + bool(abandoned)
-    assert ("last good</text>" in chart) == (story[0] != "ok")
+    assert page.locator(".run h3 .badge").inner_text() == ("critical" if story else "ok")
+    assert page.locator(".trouble.critical").count() == bool(story)
+    if story:
+        card = page.locator(".trouble").first
+        named = fact(card, "Bad checkpoints") + fact(card, "Go back to")
+        assert tuple(re.findall(r"checkpoint-(\d+)", named)) == story
+        assert card.locator("dd").nth(2).bounding_box()["y"] < page.viewport_size["height"]
+    chart = page.locator("[data-metric=hidden_dispersion]")
+    assert chart.locator("circle.abandoned").count() == abandoned
+    assert chart.locator("polyline").count() == 1 + bool(abandoned)
+    assert chart.locator("line.good").count() == bool(story)
+
+
+def test_every_broken_run_is_told_of_however_few_are_charted(database, visit, monkeypatch):
+    monkeypatch.setattr(overview, "MAX_CHARTED_RUNS", 1)
+    for run in "ab":
+        save(database, [(1, HEALTHY), (2, COLLAPSED)], run, alerting=False)
+    save(database, steps(HEALTHY, 1, 2), "newest")
+    page = visit(render_store(database))
+    assert [fact(card, "Go back to")[:14] for card in page.locator(".trouble").all()] == [
+        "b/checkpoint-1",
+        "a/checkpoint-1",
+    ]
+    assert column(page, ".run h3", ".badge") == ["critical"]
+
+
+def test_open_incidents_come_first_and_the_newest_leads(database, visit):
+    save(database, steps(HEALTHY, 1, 2), "fine")
+    with database.transaction() as connection:
+        set_condition(connection, "stalled:/fine", "fine has saved nothing for 3h.", Route("runs"))
+        set_condition(connection, "unreadable:/x", "There is no folder x.", Route("x"))
+    page = visit(render_store(database))
+    assert page.locator("h1").inner_text() == "2 things need attention"
+    assert column(page, ".trouble", "summary b") == [
+        "There is no folder x",
+        "fine has saved nothing for 3h",
+    ]
+    assert page.locator("main .card").first.get_attribute("data-key") == "2"
+    assert visit(render_store(database, ["fine"])).locator(".trouble").count() == 1
+
+
+def test_it_says_when_there_is_no_good_checkpoint_or_it_is_gone(database, visit, tmp_path):
+    run = str(tmp_path / "sft")[1:]
+    for step in (1, 2, 3):
+        Path(f"sft/checkpoint-{step}").mkdir(parents=True)
+    save(database, [*steps(HEALTHY, 1, 2), (3, COLLAPSED)], run)
+
+    def advice():
+        card = visit(render_store(database)).locator(".trouble").first
+        return f"{fact(card, 'Go back to')} {fact(card, 'What to try')}".replace(f"{run}/", "")
+
+    assert advice().startswith("checkpoint-2 (the last good checkpoint). Resume from the last good")
+    shutil.rmtree("sft/checkpoint-2")
+    assert re.match(
+        r"checkpoint-1 .* checkpoint-2, is gone.* Resume from checkpoint-1 at", advice()
+    )
+    shutil.rmtree("sft/checkpoint-1")
+    assert re.match(r"nothing.* is gone, and no other is left. Start again at a lower", advice())
+    save(database, [(1, NAN)], "never good")
+    assert advice().startswith("nothing. No good checkpoint came before.")
+    assert "last good" not in advice()
+
+
+def test_runs_are_ranked_by_the_domain_that_they_were_screened_for(database, visit):
+    for run, math, code in [("a", 2.0, 1.0), ("b", 1.0, 2.0)]:
+        saves = [(1, {"gap_math": math, "gap_code": code})]
+        save(database, saves, run, criteria=Criteria(ledgers.DEFAULT.policy, "code"))
+    page = visit(render_store(database))
+    assert column(page, ".leaderboard") == ["b/checkpoint-1", "a/checkpoint-1"]
+
+
+def test_a_run_gets_a_sortable_table_its_trainers_curves_and_what_to_ship(database, visit):
+    def values(loss):
+        return HEALTHY | {"bits_per_byte_prose": loss, "trainer_loss": 3 * loss, "probe_tokens": 9}
+
+    save(database, [(90, values(1.02)), (100, values(1.0)), (110, values(1.01))])
+    page = visit(render_store(database, ["sft"]))
+    assert "checkpoint-100" in page.locator(".ship b").inner_text()
+    assert column(page, ".run figcaption", "b")[:2] == ["Prose loss", "Trainer loss"]
+    for heading, order in [("Checkpoint", [90, 100, 110]), ("prose loss", [100, 110, 90])]:
+        page.locator(".checkpoints").get_by_role("button", name=heading).click()
+        assert column(page, ".checkpoints") == [f"checkpoint-{step}" for step in order]
+
+
+def test_an_empty_store_says_what_is_watched_and_what_to_do(database, visit):
+    with database.transaction():
+        pass
+    assert "screener watch --dir" in visit(render_store(database)).inner_text("main")
+    with database.transaction() as connection:
+        watched.activate(connection, "/runs", "runs", "")
+    page = visit(render_store(database))
+    assert column(page, "#sources") == ["runs"]
+    assert "screener status" in page.inner_text("main")
+    assert page.locator("svg").count() == 0
+
+
+@pytest.mark.parametrize("name", ["x_" * 29 + "x", "実験\u3000一 می\u200cخواهم"])
+def test_a_name_wraps_reads_as_on_disk_and_stays_in_view(database, visit, name):
+    save(database, [(1, HEALTHY | {"gap_math": 1.0}), (2, COLLAPSED | {"gap_math": 1.0})], name)
+    assert name in visit(render_incident(read_dossier(database, 1))).inner_text("main")
+    page = visit(render_store(database))
+    assert name in page.locator(".run h3").inner_text()
+    for table in (".leaderboard", ".checkpoints"):
+        scrolled = "table => (table.parentElement.scrollLeft = 999, table.parentElement.scrollLeft)"
+        assert page.locator(table).evaluate(scrolled) > 0
+        box = page.locator(f"{table} td.name").first.bounding_box()
+        assert 0 < box["x"] < box["x"] + box["width"] < 390 * 0.6
+
+
+def test_a_base_is_no_run_and_what_went_unchecked_takes_one_line(database, visit):
+    with database.transaction() as connection:
+        origin = measured(None, run="base", name="model", **HEALTHY)
+        base = ledgers.record(connection, origin, owner=base_owner("f", "runs"))
+    for run in "ab":
+        save(database, steps(HEALTHY, 1, 2), run, base=base)
+    broken = measured(1, run="c", **NAN)
+    for metric in ("gap_math", "gap_code", "output_epsilon", "input_epsilon", "body_norm"):
+        broken.readings.skip([metric], f"NaN in what {metric} reads")
+    with database.transaction() as connection:
+        ledgers.record(connection, broken, base=base)
+
+    page = visit(render_store(database))
+    page.set_viewport_size(DESK)
+
+    assert page.inner_text("#counts") == "3 runs: 1 critical 2 ok"
+    assert page.locator(".run").first.locator("line.base").count() == 2
+    assert page.locator("#unchecked p").count() >= 5
+    assert len(page.inner_text("#unchecked").strip().splitlines()) == 1
 
 
 def test_long_step_numbers_get_short_labels():

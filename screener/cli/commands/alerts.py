@@ -1,5 +1,5 @@
 from pathlib import Path
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 import typer
 
@@ -7,8 +7,24 @@ from screener.cli import options
 from screener.core.errors import UsageError
 from screener.reports.formats import Format
 
+if TYPE_CHECKING:
+    from screener.db.database import Database
+
 
 def alerts(
+    number: Annotated[
+        int | None, typer.Argument(metavar="[ID]", help="Show this incident whole.")
+    ] = None,
+    accept: Annotated[
+        bool | None,
+        typer.Option("--accept/--unaccept", help="The change is meant: start baselines afresh."),
+    ] = None,
+    silence: Annotated[
+        str | None, typer.Option(metavar="DURATION", help="Mute its run for this long, such as 1d.")
+    ] = None,
+    html: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="Also write it as a self-contained page.")
+    ] = None,
     only_open: Annotated[bool, typer.Option("--open", help="Leave out resolved ones.")] = False,
     test: Annotated[
         bool, typer.Option("--test", help="Send a test message to each destination and channel.")
@@ -27,13 +43,17 @@ def alerts(
     output: options.FormatOption = Format.TABLE,
     db: options.DatabaseOption = None,
 ) -> None:
-    """List incidents and whether they were delivered, or send a test message."""
+    """List incidents, or show, accept or silence one. Or send a test message."""
     from contextlib import closing
 
     from screener.alerts.receivers.table import RECEIVERS
     from screener.cli.setup import database_path
     from screener.db.database import Database
 
+    if number is None and (accept is not None or silence or html):
+        raise UsageError("Name the incident, as in `screener alerts 3 --accept`.")
+    if number is not None and (only_open or test or discard):
+        raise UsageError("--open, --test and --discard take no incident's ID.")
     if test:
         _send_tests(config, output)
         return
@@ -44,6 +64,11 @@ def alerts(
 
         db = load_config(config).database
     with closing(Database(database_path(db))) as database:
+        if number is not None:
+            _respond(database, number, accept, silence, output)
+            if html or (accept is None and silence is None):
+                _show(database, number, html, output)
+            return
         from screener.alerts.listing import incident_rows
         from screener.db import outbox
         from screener.reports.incidents import print_incidents
@@ -58,6 +83,49 @@ def alerts(
         with database.transaction() as connection:
             dropped = outbox.discard_waiting(connection, discard)
         print_note(f"Messages for {discard} dropped: {dropped:,}.", output)
+
+
+def _respond(
+    database: "Database", number: int, accept: bool | None, silence: str | None, output: Format
+) -> None:
+    if accept is None and silence is None:
+        return
+    from screener.alerts import responses
+    from screener.daemon.lock import daemon_is_running
+    from screener.db import incidents
+    from screener.reports.tables import print_note
+
+    length, notes = None if silence is None else options.duration("--silence", silence), []
+    database.require()
+    with database.transaction() as connection:
+        incident = incidents.load(connection, number)
+        if accept is not None:
+            responses.accept(connection, incident, accepted=accept)
+            done, report = "accepted" if accept else "no longer accepted", incident.report
+            is_running = database.path and daemon_is_running(database.path)
+            notes += [
+                f"Incident {number} is {done}: {report.findings[0].headline}.",
+                f"The daemon judges the run again from {report.first_bad}, "
+                + ("shortly." if is_running else "when it next starts."),
+            ]
+        if length:
+            added = responses.silence(connection, incident, length)
+            until = f"{added.expires_at:%Y-%m-%d %H:%M} UTC"
+            notes.append(f"Silence {added.id} covers {incident.subject} until {until}.")
+    for note in notes:
+        print_note(note, output)
+
+
+def _show(database: "Database", number: int, html: Path | None, output: Format) -> None:
+    from screener.reports.dossier import read_dossier
+    from screener.reports.incidents import print_dossier
+
+    dossier = read_dossier(database, number)
+    if html:
+        from screener.reports.page import render_incident, write_page
+
+        write_page(html, render_incident(dossier))
+    print_dossier(dossier, output)
 
 
 def _send_tests(config: Path | None, output: Format) -> None:

@@ -31,9 +31,10 @@ def history(
     path = database_path(db)
     results = read_history(run, db=path, limit=limit or None)
     named = sorted({result.measurement.location.run_key for result in results if run})
-    with closing(Database(path)) as database, database.reading() as connection:
-        check_domain(connection, domain if named else None)
-        recommendations = [stored_recommendation(connection, key, domain) for key in named]
+    with closing(Database(path)) as database:
+        with database.reading() as connection:
+            check_domain(connection, domain if named else None)
+        recommendations = [stored_recommendation(database, key, domain) for key in named]
     print_history(results, output, domain)
     for recommendation in filter(None, recommendations):
         print_recommendation(recommendation, output)

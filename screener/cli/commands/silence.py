@@ -29,14 +29,10 @@ def add(
 ) -> None:
     """Hold back alerts. What is still open when the silence ends is told then."""
     from screener.core.text import did_you_mean
-    from screener.core.userfiles.quantities import parse_duration
     from screener.db import silences
     from screener.reports.tables import print_note
 
-    try:
-        length = parse_duration(duration)
-    except ValueError as error:
-        raise UsageError(f"--for: {error}") from error
+    length = options.duration("--for", duration)
     with _store(db, writing=True) as connection:
         added = silences.add(connection, _as_stored(pattern), connection.now + length, reason)
         known = silences.known_names(connection)

@@ -1,0 +1,102 @@
+"""What needs attention, in the words of its alert: open incidents, and runs that nobody watches."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from datetime import datetime
+
+from screener.alerts import wording
+from screener.alerts.incidents import report_of
+from screener.core.verdicts import Severity, Verdict
+from screener.db import incidents, results, silences, timeline
+from screener.db.database import Connection
+from screener.db.incidents import Incident, Report
+from screener.db.outbox import Snapshot
+from screener.db.owned_run import OwnedRun
+from screener.db.results import Run
+from screener.db.way_back import Candidates, candidates
+from screener.judge.episodes import find_episodes
+from screener.judge.judgement import Finding, Result
+
+
+@dataclass(frozen=True)
+class Trouble:
+    incident: Snapshot
+    """Its id is 0 if a command found it, and no daemon did."""
+    since: datetime
+    silenced_until: datetime | None = None
+    candidates: Candidates | None = None
+
+    @classmethod
+    def of(cls, connection: Connection, incident: Incident) -> "Trouble":
+        told = Snapshot.of(connection, incident)
+        silence = silences.covering(silences.active(connection), incident)
+        if not incident.is_open:
+            return cls(told, incident.opened_at)
+        good = candidates(connection, incident.run, incident.report.last_good)
+        return cls(told, incident.opened_at, silence.expires_at if silence else None, good)
+
+    @classmethod
+    def of_result(cls, result: Result) -> "Trouble":
+        name, serious = result.measurement.location.label, _serious(result)
+        report = Report(serious, name, result.step, 1, name, result.last_good, result.base)
+        return cls(_unnumbered(result.run, report), result.screened_at)
+
+    def checked_on_disk(self) -> "Trouble":
+        if self.candidates is None:
+            return self
+        return replace(self, incident=replace(self.incident, way_back=self.candidates.on_disk()))
+
+    @property
+    def headline(self) -> str:
+        return self.incident.report.findings[0].headline
+
+    @property
+    def where(self) -> str:
+        return wording.where(self.incident)
+
+    @property
+    def guidance(self) -> list[wording.Section]:
+        return list(wording.guidance(self.incident)) if self.incident.kind == "run" else []
+
+    @property
+    def evidence(self) -> list[wording.Section]:
+        return list(map(wording.evidence, self.incident.report.findings))
+
+
+def read_troubles(
+    connection: Connection, runs: Sequence[Run], latest: Sequence[Result], *, only_these: bool
+) -> list[Trouble]:
+    """Open incidents, the newest first. Then the other runs in trouble, the gravest first."""
+    keys = {key for run in runs for key in (run.run_key, f"stalled:{run.run_key}")}
+    ongoing = incidents.listed(connection, only_open=True)[::-1]
+    told = [Trouble.of(connection, each) for each in ongoing if each.key in keys or not only_these]
+    known = {incident.key for incident in ongoing}
+    untold = [
+        Trouble.of_result(result) if run.checkpoints == 1 else _of_run(connection, run)
+        for run, result in zip(runs, latest, strict=True)
+        if run.verdict is not Verdict.OK and run.run_key not in known
+    ]
+    return told + gravest_first([*filter(None, untold)])
+
+
+def gravest_first(troubles: Sequence[Trouble]) -> list[Trouble]:
+    return sorted(troubles, key=lambda each: each.incident.severity is not Severity.CRITICAL)
+
+
+def _of_run(connection: Connection, run: Run) -> Trouble | None:
+    """None while the run is being judged again, if that has already cleared it."""
+    owned = OwnedRun(run.owner, run.run_key)
+    for episode in find_episodes(timeline.load(connection, owned), Severity.WARNING)[-1:]:
+        [focus] = results.load(connection, [episode.focus.id])
+        report = report_of(episode, _serious(focus))
+        good = candidates(connection, owned, report.last_good)
+        return Trouble(_unnumbered(run.run, report), focus.screened_at, candidates=good)
+    return None
+
+
+def _serious(result: Result) -> tuple[Finding, ...]:
+    return tuple(each for each in result.findings if each.severity is not Severity.NOTICE)
+
+
+def _unnumbered(run: str, report: Report) -> Snapshot:
+    return Snapshot(0, "run", run, report.findings[0].severity, True, report)

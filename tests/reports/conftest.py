@@ -1,0 +1,3 @@
+from tests.support.browser import _tab, browser, visit
+
+__all__ = ["_tab", "browser", "visit"]

@@ -1,0 +1,59 @@
+"""Chromium, for tests that import these fixtures."""
+
+import shutil
+
+import pytest
+
+CHROMIUM = shutil.which("chromium") or shutil.which("google-chrome")
+PHONE, DESK = {"width": 390, "height": 844}, {"width": 1200, "height": 800}
+
+
+@pytest.fixture(scope="module")
+def browser():
+    if CHROMIUM is None:
+        pytest.skip("Chromium is not installed")
+    from playwright.sync_api import sync_playwright
+
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=CHROMIUM, args=["--no-proxy-server"])
+
+
+@pytest.fixture(scope="module")
+def _tab(browser):
+    return browser.new_page(viewport=PHONE)
+
+
+@pytest.fixture
+def visit(_tab, tmp_path):
+    """Opens HTML from a file at a phone's width. It must fit, raise nothing and fetch nothing."""
+    trouble = []
+    listeners = {
+        "console": lambda message: trouble.append(message.text),
+        "pageerror": lambda error: trouble.append(error),
+        "request": lambda sent: sent.is_navigation_request() or trouble.append(sent.url),
+    }
+    for event, listener in listeners.items():
+        _tab.on(event, listener)
+
+    def show(html):
+        (path := tmp_path / "visited.html").write_text(html, encoding="utf-8")
+        _tab.set_viewport_size(PHONE)
+        _tab.goto(path.as_uri())
+        assert fits(_tab)
+        return _tab
+
+    yield show
+    for event, listener in listeners.items():
+        _tab.remove_listener(event, listener)
+    assert trouble == []
+
+
+def fits(page):
+    """Whether it needs no sideways scrolling, even with all that folds opened."""
+    return page.evaluate("""() => {
+        const closed = [...document.querySelectorAll("details:not([open])")];
+        closed.forEach((each) => (each.open = true));
+        const fits = document.documentElement.scrollWidth <= innerWidth;
+        closed.forEach((each) => (each.open = false));
+        return fits;
+    }""")
