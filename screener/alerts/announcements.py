@@ -29,7 +29,7 @@ def publish(connection: Connection, incident: Incident, *, first_scan: bool = Fa
         incident.first_scan = True
     elif incident.extent.flapping and news == ["resolved"]:
         incident.due_at = connection.now + FLAPPING_PATIENCE
-    elif incident.told.reopened and not incident.is_open:
+    elif incident.told.reopened and not (incident.is_open or incident.report.accepted):
         settled_at = connection.now + SETTLING_TIME
         incident.due_at = min(incident.due_at or settled_at, settled_at)
     else:

@@ -112,9 +112,10 @@ def _match(episodes: list[Episode], known: list[Incident]) -> dict[int, Incident
     ongoing = next((incident for incident in known if incident.is_open), None)
     if ongoing and episodes and episodes[-1].recovery is None:
         # The run was in trouble and still is. That is old news, unless all that was described
-        # has since turned out to be an earlier episode.
+        # has since turned out to be an earlier episode, or has been accepted.
         described = [not episode.ids.isdisjoint(ongoing.told.results) for episode in episodes]
-        if described[-1] or not any(described):
+        is_excused = ongoing.report.accepted and episodes[-1].ids.isdisjoint(ongoing.extent.results)
+        if (described[-1] or not any(described)) and not is_excused:
             owners[len(episodes) - 1] = ongoing
     taken = {incident.id for incident in owners.values()}
     index_of = {point.id: i for i, episode in enumerate(episodes) for point in episode.points}
@@ -178,7 +179,10 @@ def report_of(episode: Episode, findings: tuple[Finding, ...]) -> Report:
 def _settle_without_episode(
     incident: Incident, points: list[Point], threshold: Severity, now: datetime
 ) -> None:
-    """Its results were judged again, or deleted. Closing it still takes evidence."""
+    """Its results were judged again, or deleted. Closing it takes evidence, or an acceptance."""
+    if incident.report.accepted:
+        incident.resolved_at = now
+        return
     extent = incident.extent
     members = set(extent.results)
     last = max((i for i, point in enumerate(points) if point.id in members), default=-1)

@@ -26,9 +26,10 @@ from screener.daemon.lock import sole_daemon
 from screener.daemon.polling import FolderPoller, Poller
 from screener.daemon.watchdog import PATIENCE, Routine, Task, Watchdog
 from screener.daemon.watches import Watch
-from screener.db import backups, outbox, queue, tracked, watched
+from screener.db import backups, outbox, passages, queue, tracked, watched
 from screener.db.database import Database
 from screener.measure.cluster import ClusterMeasurer
+from screener.measure.probe.reference import passages_by_id
 
 log = logging.getLogger(__name__)
 
@@ -184,6 +185,7 @@ class Daemon:
             for watch in self._watches:
                 watched.activate(connection, watch.key, watch.entry.name, watch.settings)
                 set_route(connection, watch.route)
+                passages.save(connection, passages_by_id(watch.plan.recipe.reference))
             outbox.set_page_url(connection, self.config.page_url)
             queue.recover(connection)
             tracked.recall_waiting(connection)

@@ -21,10 +21,10 @@ def jumped(cli, measurer, slack):
     """Incident 1: the weights jump at step 30, after the trainer has deleted step 20."""
     write_config({"dir": "runs", "base": "none"}, page_url="https://lab.test/screener/")
     for step in (10, 20):
-        write_checkpoint(RUN, step)
+        write_checkpoint(RUN, step, age=900 - 10 * step)
     cli("watch", "--once")
     shutil.rmtree(f"{RUN}/checkpoint-20")
-    write_checkpoint(RUN, 30, scale=4)
+    write_checkpoint(RUN, 30, scale=4, age=600)
     cli("watch", "--once")
 
 
@@ -66,20 +66,20 @@ def test_an_accepted_change_is_the_new_level_until_that_is_taken_back(
     paste(cli, monkeypatch, "--unaccept")
     cli("watch", "--once")
     paste(cli, monkeypatch, "--accept")
-    cli("watch", "--once")
-    write_checkpoint(RUN, 50, scale=16)
+    write_checkpoint(RUN, 50, scale=16)  # New trouble, before the daemon has seen the acceptance.
     cli("watch", "--once")
     told = [message.title.partition(":")[0] for message in slack.messages]
     assert told[:3] == ["Critical", "Accepted", "Reopened (critical)"]
+    assert sorted(told[3:]) == ["Accepted", "Critical"]
     assert query("SELECT step FROM checkpoints WHERE verdict <> 'ok'") == [(50,)]
 
 
 def test_what_was_accepted_does_not_excuse_the_run_after_a_rollback(jumped, cli):
     cli("alerts", 1, "--accept")
     cli("watch", "--once")
-    for step, scale in [(25, 1), (35, 4)]:
-        write_checkpoint(RUN, step, scale=scale)
-        cli("watch", "--once")
+    write_checkpoint(RUN, 25, age=300)
+    write_checkpoint(RUN, 35, scale=4)
+    cli("watch", "--once")
     assert query("SELECT step FROM checkpoints WHERE verdict <> 'ok'") == [(35,)]
 
 

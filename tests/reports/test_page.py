@@ -10,7 +10,7 @@ import pytest
 
 from screener.alerts.incidents import set_condition, update_run
 from screener.alerts.routing import Route
-from screener.db import incidents, judgements, overview, watched
+from screener.db import incidents, judgements, overview, passages, watched
 from screener.db.database import Database
 from screener.db.owned_run import OwnedRun, base_owner
 from screener.judge.entry import BaseRef
@@ -228,7 +228,7 @@ def test_an_empty_store_says_what_is_watched_and_what_to_do(database, visit):
     assert page.locator("svg").count() == 0
 
 
-@pytest.mark.parametrize("name", ["x_" * 29 + "x", "実験\u3000一 می\u200cخواهم"])
+@pytest.mark.parametrize("name", ["x_" * 29 + "x", "実験\u3000一 می\u200cروم"])
 def test_a_name_wraps_reads_as_on_disk_and_stays_in_view(database, visit, name):
     save(database, [(1, HEALTHY | {"gap_math": 1.0}), (2, COLLAPSED | {"gap_math": 1.0})], name)
     assert name in visit(render_incident(read_dossier(database, 1))).inner_text("main")
@@ -265,3 +265,30 @@ def test_a_base_is_no_run_and_what_went_unchecked_takes_one_line(database, visit
 def test_long_step_numbers_get_short_labels():
     axis = linear_axis([50_000, 1_500_000], whole=True)
     assert [axis.label(tick) for tick in axis.ticks] == ["0", "500k", "1000k", "1500k"]
+
+
+def test_an_incident_shows_the_passages_and_answers_that_got_worse(database, visit, cli):
+    texts = {"a": "It stays.", "b": f"def f():\n\treturn {HOSTILE}", "c": "It slips."}
+    answer = f'Asked "Hi", it answered "{HOSTILE}" and did not stop.'
+    with database.transaction() as connection:
+        passages.save(connection, texts)
+        for step, values, losses in [(1, HEALTHY, (1, 1, 1)), (2, COLLAPSED, (1, 3.5, 1.5))]:
+            measurement = measured(step, **values)
+            measurement.readings.record_vector(
+                "bits_per_byte_prose", dict(zip(texts, losses, strict=True))
+            )
+            if values is COLLAPSED:
+                measurement.readings.record("sample_answers", 1, evidence=answer)
+            ledgers.record(connection, measurement)
+        update_run(connection, OwnedRun(ledgers.OWNER, "/sft"), Route("runs"))
+
+    printed = cli("alerts", 1, "--html", "incident.html").out
+    page = visit(Path("incident.html").read_text())
+
+    for shown in (printed, page.inner_text("main")):
+        assert "2 of 3 passages got worse" in shown
+        assert answer in shown
+    assert column(page, "#passages", "pre") == [texts["b"].expandtabs(4), texts["c"]]
+    assert column(page, "#passages", ".badge") == ["+250%", "+50%"]
+    assert "+100.00%" in page.inner_text("#changes")
+    assert page.locator("img").count() == 0
