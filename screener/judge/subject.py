@@ -14,7 +14,7 @@ from screener.judge.rules import names
 from screener.judge.rules.conditions import Value
 from screener.judge.rules.names import BASELINES, NOISE, Name
 from screener.measure.measurement import Measurement
-from screener.measure.metrics import trainer
+from screener.measure.metrics import catalog, chat, trainer
 from screener.measure.metrics.catalog import STDERR
 from screener.measure.readings import Basis, Reading
 
@@ -48,7 +48,7 @@ class Subject:
             return self._fact(name)
         scope = "now" if name.scope == "evidence" else name.scope
         if (found := self._find(scope, self.metric(name))) is None:
-            return None
+            return "" if name == Name("evidence", chat.SAMPLE_ANSWERS) else None
         if name.scope == "evidence":
             return found.reading.evidence
         return found.reading.stderr if name.key.endswith(STDERR) else found.reading.value
@@ -169,7 +169,9 @@ class Subject:
     def _applies(self, metric: str) -> bool:
         if metric in names.DOMAIN_NEUTRAL:  # Still neutral, so no domain was declared.
             return False
-        if metric in trainer.NAMES:
+        if self.entry.measurement.readings.unchecked.get(metric) == chat.NO_TEMPLATE:
+            return False
+        if metric in trainer.NAMES or catalog.lookup(metric) in chat.GENERATED:
             return metric in self._values or metric in self.entry.measurement.readings.unchecked
         if names.MOVEMENTS.get(metric) == "added_input_rows":
             return any(key.startswith("added_") for key in self._sketches)

@@ -10,7 +10,7 @@ from pathlib import Path
 from screener.core.depth import Depth
 from screener.core.errors import UsageError
 from screener.measure.embeddings.domains import BUILT_IN_DOMAINS, TokenDomain, load_token_domain
-from screener.measure.metrics import catalog
+from screener.measure.metrics import catalog, chat
 from screener.measure.metrics.definition import Metric
 from screener.measure.probe.reference import ReferenceText, load_reference
 
@@ -26,6 +26,8 @@ class Recipe:
     output_tensor: str | None = None
     probe_tokens: int | None = None
     """Without it, the budget follows from the model's size."""
+    generates: bool = False
+    """Whether the probe has the model answer a few questions, in place of measuring it."""
 
     @classmethod
     def load(
@@ -60,7 +62,9 @@ class Recipe:
     @cached_property
     def measured_metrics(self) -> list[Metric]:
         """Those that a result must either give or list as unchecked."""
-        return [metric for metric in self.metrics if not metric.logged]
+        return [
+            metric for metric in self.metrics if not (metric.logged or metric in chat.GENERATED)
+        ]
 
     def check_domain(self, domain: str | None) -> None:
         known = sorted({*self.token_domains, *self.reference, *catalog.TEXT_DOMAINS})
@@ -77,7 +81,9 @@ class Recipe:
         inputs = {
             first: {name: domain.digest for name, domain in self.token_domains.items()},
             Depth.WEIGHTS: {},
-            Depth.PROBE: [
+            Depth.PROBE: "answers"
+            if self.generates
+            else [
                 {d: text.digest for d, text in self.reference.items()},
                 self.probe_tokens,
             ],

@@ -13,6 +13,7 @@ from screener.measure.embeddings.metrics import measure_embeddings
 from screener.measure.faults import check_faults
 from screener.measure.faults.settings import check_settings
 from screener.measure.measurement import Description, Signature, Stage
+from screener.measure.metrics.chat import SAMPLE_ANSWERS
 from screener.measure.metrics.forward import FAILURES
 from screener.measure.probe.prober import Prober
 from screener.measure.readings import Readings
@@ -62,7 +63,20 @@ def _tensors(job: Job, blank: Stage) -> Stage:
     return replace(blank, readings=readings, signature=signature)
 
 
+def _answers(job: Job, blank: Stage) -> Stage:
+    """They only illustrate a finding, so a failure here says nothing of the checkpoint."""
+    readings, reason = Readings(), job.no_probe
+    try:
+        readings = readings if reason else job.prober.generate(job.checkpoint)
+    except (ProbeFailedError, UnreadableError) as error:
+        reason = str(error)
+    readings.skip([SAMPLE_ANSWERS], reason or "")
+    return replace(blank, readings=readings)
+
+
 def _probe(job: Job, blank: Stage) -> Stage:
+    if job.recipe.generates:
+        return _answers(job, blank)
     readings, reason = Readings(), job.no_probe
     if not reason:
         try:
@@ -79,7 +93,7 @@ def _probe(job: Job, blank: Stage) -> Stage:
     if not readings.values:
         skipped = predicts_text(job.checkpoint.config)
         readings.record("probe_skipped", skipped, evidence=reason.rstrip("."))
-    readings.skip((m.name for m in job.recipe.metrics if m.depth is Depth.PROBE), reason)
+    readings.skip((m.name for m in job.recipe.measured_metrics if m.depth is Depth.PROBE), reason)
     return replace(blank, readings=readings, depth=Depth.WEIGHTS)
 
 

@@ -26,7 +26,7 @@ from screener.measure.assembly import assemble, with_provenance
 from screener.measure.measurement import Measurement, Stage
 from screener.measure.measurer import Measures, current_fingerprint
 from screener.measure.recipe import Recipe
-from screener.screening import closer_look
+from screener.screening import closer_look, samples
 from screener.screening.bases import Base, Bases
 from screener.screening.ledger import Ledger
 from screener.screening.locks import Locks
@@ -108,16 +108,50 @@ class Screener:
     def look_closer(
         self, measurement: Measurement, base: BaseRef, *, later: bool = False
     ) -> list[tuple[Measurement, BaseRef]]:
-        """What to record after it: itself with more text probed, if its verdict is near a bar.
+        """What to record after it: itself with more text probed, if its verdict is near a bar,
+        and with sample answers, if a finding asks for them.
 
-        With ``later``, also the steps after it that it brings near a bar as their baseline.
+        With ``later``, also the steps after it whose verdicts it so changes, as their baseline.
         """
-        if not closer_look.is_possible(measurement, self.plan.recipe):
-            return []
-        with self.database.reading() as connection:
-            entries = self.plan.ledger.preview(connection, measurement, base, later=later)
-        closer = ((self._closer(e.measurement, e.doubts), e.base) for e in entries if e.doubts)
-        return [(found, ref) for found, ref in closer if found]
+        policy, found = self.plan.ledger.criteria.policy, {}
+
+        def preview(save: Measurement) -> list[Entry]:
+            with self.database.reading() as connection:
+                return self.plan.ledger.preview(connection, save, base, later=later)
+
+        if closer_look.is_possible(measurement, self.plan.recipe):
+            for entry in preview(measurement):
+                if entry.doubts and (closer := self._closer(entry.measurement, entry.doubts)):
+                    found[closer.location.key] = closer, entry.base
+        if samples.are_possible(measurement, policy):
+            for entry in preview(found.get(measurement.location.key, (measurement,))[0]):
+                key = entry.measurement.location.key
+                latest = found.get(key, (entry.measurement,))[0]
+                if samples.are_wanted(entry.result, policy) and (more := self._answered(latest)):
+                    found[key] = more, entry.base
+        return list(found.values())
+
+    def _answered(self, measurement: Measurement) -> Measurement | None:
+        location, recipe = measurement.location, self.plan.recipe
+        # One that was read back has no stages, and its closer look could not be put with the rest.
+        if not self._is_there(measurement) or (
+            not measurement.stages and closer_look.was_taken(measurement, [measurement])
+        ):
+            return None
+        log.info("%s has a finding, so it is asked a few questions.", location.name)
+        given = self.bases.locate(self.plan.base) if self.plan.base else Base()
+        take = partial(self._from_stages, location, measurement.fingerprint, given)
+        try:
+            stages = measurement.stages or take(recipe).stages
+            asked = take(replace(recipe, generates=True))
+        except (UnreadableError, GoneError, TransientError):
+            if self._stop.is_set():
+                raise
+            return None  # An alert with no sample is better than none.
+        if asked.fingerprint != measurement.fingerprint or not (stages and asked.stages):
+            return None
+        whole = assemble(location, recipe, [*stages, asked.stages[-1]])
+        return whole.described_as(measurement.description)
 
     def _closer(
         self, measurement: Measurement, doubts: Iterable[Measurement]

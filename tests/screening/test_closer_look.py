@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import torch
 
-from screener.measure.probe import passages
+from screener.measure.probe import budgets as sizes
 from screener.measure.probe.loading import open_model
 from screener.measure.probe.measuring import measure
 from screener.measure.probe.prober import Prober
@@ -48,7 +48,7 @@ def probes(written, monkeypatch):
         budgets.append(tokens)
         return probe(checkpoint, tokens)
 
-    monkeypatch.setattr(passages, "_BUDGETS", {0: FIRST})
+    monkeypatch.setattr(sizes, "_BUDGETS", {0: FIRST})
     monkeypatch.setattr(Prober, "run", run)
     return budgets
 

@@ -11,9 +11,10 @@ import numpy as np
 import torch
 
 from screener.measure.probe.batches import Outcome, Predictions, Statistics, forward, helping_of
+from screener.measure.probe.budgets import default_budget
 from screener.measure.probe.measuring import measure
 from screener.measure.probe.model import LanguageModel
-from screener.measure.probe.passages import Window, default_budget
+from screener.measure.probe.passages import Window
 from screener.measure.probe.prober import Divergence, Job, Pair
 from screener.measure.probe.turns import Turn
 

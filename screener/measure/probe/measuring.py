@@ -8,19 +8,19 @@ import numpy as np
 from screener.core.errors import UnsupportedError
 from screener.core.text import name_some
 from screener.measure.geometry import dispersion
-from screener.measure.metrics.chat import CHAT, PAIRS
+from screener.measure.metrics.chat import CHAT, NO_TEMPLATE, PAIRS
 from screener.measure.metrics.forward import weights_of
 from screener.measure.probe import manners
 from screener.measure.probe.batches import LOSS, Outcome, forward
+from screener.measure.probe.budgets import default_budget
 from screener.measure.probe.manners import Scored
 from screener.measure.probe.model import LanguageModel
-from screener.measure.probe.passages import Passage, default_budget, within_budget
+from screener.measure.probe.passages import Passage, within_budget
 from screener.measure.probe.reference import ReferenceText
 from screener.measure.probe.soundness import Calibration, record_round_trip, watching_activations
 from screener.measure.probe.turns import Turn, encode_turns
 from screener.measure.readings import Readings
 
-_NO_TEMPLATE = "the model has no chat template"
 _STATES_DOMAIN = "prose"
 _STATE_METRICS = (
     "hidden_dispersion",
@@ -83,7 +83,7 @@ def measure(
     manners.record_turns(chats, readings)
     if CHAT in reference:
         unread = readings.unchecked.get(f"bits_per_byte_{CHAT}", "the chat text holds no turns")
-        readings.skip(manners.TURN_METRICS, unread if model.template else _NO_TEMPLATE)
+        readings.skip(manners.TURN_METRICS, unread if model.template else NO_TEMPLATE)
 
     evidence = name_some(f"{count} in {domain}" for domain, count in nonfinite.items() if count)
     readings.record("nonfinite_outputs", sum(nonfinite.values()), evidence=evidence)
@@ -94,7 +94,7 @@ def measure(
 def _encode(model: LanguageModel, domain: str, text: ReferenceText) -> Sequence[Passage] | str:
     """Or why the model cannot read it."""
     if text.incidental and not model.template:
-        return _NO_TEMPLATE
+        return NO_TEMPLATE
     if text.conversations:
         try:
             passages = encode_turns(model, text.conversations)

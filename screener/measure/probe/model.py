@@ -1,12 +1,12 @@
 """A causal model in two halves: tokens to final states, and states to logits."""
 
 import copy
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, nullcontext, suppress
 from typing import Any
 
 import torch
-from transformers import PreTrainedModel, PreTrainedTokenizerBase
+from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
 
 from screener.core.errors import UnsupportedError
 from screener.measure.chat.template import ChatTemplate
@@ -92,6 +92,30 @@ class LanguageModel:
         with running(self.body, lambda *_, **__: output), self._stream.centered():
             logits: torch.Tensor = self.network(input_ids=unread, use_cache=False).logits[0]
         return logits
+
+    def generate(
+        self, prompts: Sequence[Sequence[int]], stops: Collection[int], steps: int, seconds: float
+    ) -> list[list[int]]:
+        """Greedily, and all at once so that they share each reading of the weights."""
+        length = max(map(len, prompts))
+        ids = torch.tensor([[*p[:1] * (length - len(p)), *p] for p in prompts], device=self.device)
+        seen = torch.tensor([[n >= length - len(p) for n in range(length)] for p in prompts])
+        settings = GenerationConfig(
+            max_new_tokens=steps,
+            max_time=seconds,
+            eos_token_id=sorted(stops) or None,
+            pad_token_id=prompts[0][0],
+            do_sample=False,
+            use_cache=True,
+        )
+        network: Any = self.network
+        head = network.get_output_embeddings()
+        with evaluating(), running(head, self._stream.centered()(head.forward)):
+            found = network.generate(
+                input_ids=ids, attention_mask=seen.to(ids), generation_config=settings
+            )
+        continuations: list[list[int]] = found[:, length:].tolist()
+        return continuations
 
     def _check_split(self, trial: torch.Tensor, logits: torch.Tensor) -> None:
         name = type(self.network).__name__

@@ -1,6 +1,5 @@
 """Turns passages into the token sequences that a model reads, as many as a budget allows."""
 
-import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 
@@ -9,8 +8,6 @@ from transformers import PreTrainedTokenizerBase
 from screener.measure.probe.reference import passage_id
 
 _LONGEST_CHARACTER = 5  # In tokens: four bytes of UTF-8, after a word-start mark.
-# From so many parameters up, so many tokens. Steps, so that a few new rows do not change the text.
-_BUDGETS = {5e9: 1500, 2.5e9: 3000}
 _FEWEST_PASSAGES = 3  # Of each domain, for a standard error.
 
 
@@ -50,10 +47,6 @@ def encode(
         windows = tuple(_windows(start, ids, given, context_length))
         passages.append(Passage(passage_id(text), windows, len(text.encode()) - given_bytes))
     return passages
-
-
-def default_budget(parameters: int) -> float:
-    return next((tokens for size, tokens in _BUDGETS.items() if parameters >= size), math.inf)
 
 
 def within_budget(

@@ -54,6 +54,8 @@ class Job:
     tokens: int | None
     tokenizer_family: str
     resources: Resources
+    generates: bool = False
+    """In place of measuring."""
 
 
 @dataclass(frozen=True)
@@ -98,6 +100,10 @@ class Prober:
         readings: Readings = self._run([checkpoint], reference, tokens)
         return readings
 
+    def generate(self, checkpoint: Checkpoint) -> Readings:
+        readings: Readings = self._run([checkpoint], {}, None, generates=True)
+        return readings
+
     def run_pair(
         self, both: Sequence[Checkpoint], reference: Mapping[str, ReferenceText], tokens: int | None
     ) -> Pair:
@@ -106,13 +112,17 @@ class Prober:
         return pair
 
     def _run(
-        self, each: Sequence[Checkpoint], reference: Mapping[str, ReferenceText], tokens: int | None
+        self,
+        each: Sequence[Checkpoint],
+        reference: Mapping[str, ReferenceText],
+        tokens: int | None,
+        generates: bool = False,
     ) -> Any:
         conversions, jobs = list(map(convert, each)), []
         for checkpoint, conversion in zip(each, conversions, strict=True):
             family = checkpoint.vocabulary.family if checkpoint.vocabulary else ""
             contents = contents_of(checkpoint, conversion)
-            jobs.append(Job(contents, dict(reference), tokens, family, self._resources))
+            jobs.append(Job(contents, dict(reference), tokens, family, self._resources, generates))
         try:
             with self._turn:
                 outcome = self._ask(jobs, conversions, " and ".join(c.folder.name for c in each))

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import logging
+import math
 import sys
 import threading
 from contextlib import ExitStack, suppress
@@ -16,6 +17,7 @@ from screener.measure.worker import Channel
 
 # transformers calls these whenever they are installed. They need weights in memory, and use TF32.
 _KERNELS = ("causal_conv1d", "fla", "kernels", "mamba_ssm")
+_LARGEST_KEPT = 4e8  # Parameters: 1.6 GB, or about what a large model's pass takes.
 
 
 class _Parent(logging.Handler):
@@ -57,6 +59,7 @@ def serve(channel: Channel) -> None:
 def _attempt(jobs: list[Job], parent: _Parent) -> Readings | Pair | ScreenerError:
     from screener.measure.probe.batches import out_of_memory
     from screener.measure.probe.divergence import measure_pair
+    from screener.measure.probe.generation import generate
     from screener.measure.probe.loading import load
     from screener.measure.probe.measuring import measure
 
@@ -65,7 +68,12 @@ def _attempt(jobs: list[Job], parent: _Parent) -> Readings | Pair | ScreenerErro
             models = []
             for number, job in enumerate(jobs):
                 fetch = partial(parent.call, "read", number)
-                models.append(stack.enter_context(load(job.contents, fetch, job.resources)))
+                size = sum(math.prod(weight.shape) for weight in job.contents.weights)
+                keep = job.generates and size <= _LARGEST_KEPT
+                loading = load(job.contents, fetch, job.resources, keep=keep)
+                models.append(stack.enter_context(loading))
+            if job.generates:
+                return generate(models[0])
             if len(models) == 2:
                 return measure_pair(models[0], models[1], jobs)
             return measure(models[0], job.reference, job.tokenizer_family, job.tokens)

@@ -7,8 +7,9 @@ from tokenizers import Tokenizer, models, pre_tokenizers, processors
 
 from screener.core.errors import UnsupportedError
 from screener.measure.probe import batches, measuring
+from screener.measure.probe.budgets import default_budget
 from screener.measure.probe.model import LanguageModel
-from screener.measure.probe.passages import default_budget, encode
+from screener.measure.probe.passages import encode
 from screener.measure.probe.reference import ReferenceText, load_reference
 from tests.support.models import END, tiny_llama, tiny_tokenizer, trained_llama
 from tests.support.probing import REFERENCE, numbers, probe_model

@@ -1,0 +1,21 @@
+"""How much a model of a given size reads and writes."""
+
+import math
+
+FEWEST_STEPS = 16
+"""Tokens in which a short answer can be expected to end."""
+
+# From so many parameters up, so many tokens. Steps, so that a few new rows do not change the text.
+_BUDGETS = {5e9: 1500, 2.5e9: 3000}
+_MOST_STEPS = 64
+_GENERATION_READS = 1.6e11  # Each generated token reads every weight. This gives an 8B model 20.
+
+
+def default_budget(parameters: int) -> float:
+    return next((tokens for size, tokens in _BUDGETS.items() if parameters >= size), math.inf)
+
+
+def generation_steps(parameters: int) -> int:
+    """0 if too few can be afforded."""
+    steps = min(_MOST_STEPS, round(_GENERATION_READS / parameters))
+    return steps if steps >= FEWEST_STEPS else 0

@@ -1,0 +1,116 @@
+"""A tiny chat model that has learnt to answer, and one that has learnt never to stop."""
+
+import shutil
+from pathlib import Path
+
+import pytest
+import torch
+
+from screener.measure.measurer import Measurer
+from screener.measure.probe.budgets import generation_steps
+from screener.measure.probe.generation import generate
+from screener.measure.probe.loading import open_model
+from screener.measure.probe.prober import Prober
+from screener.measure.probe.reference import load_reference
+from tests.daemon.conftest import WatchedMeasurer
+from tests.support.chats import CLOSE, CLOSE_ID, chat_llama, chat_tokenizer, save_chat
+from tests.support.probing import CPU, checkpoint_at
+
+POLICY = """
+rules:
+  - name: rambles
+    severity: warning
+    when: now.end_of_turn_probability < 0.1
+    message: It does not stop. {evidence.sample_answers}
+"""
+LOOP = "[red]<b>\x1b[2J\nNo. "
+QUESTIONS = [
+    [{"role": role, "content": text} for role, text in each.prompt]
+    for each in load_reference({})["chat"].conversations[:4]
+]
+
+
+def asked(question):
+    return chat_tokenizer().apply_chat_template(question, add_generation_prompt=True)["input_ids"]
+
+
+def taught(answer):
+    model, reply = chat_llama(initializer_range=0.02), chat_tokenizer()(answer)["input_ids"]
+    optimizer, prompts = torch.optim.Adam(model.parameters(), 1e-2), list(map(asked, QUESTIONS))
+    for prompt in prompts * 20:
+        labels = torch.tensor([[-100] * len(prompt) + reply])
+        model(torch.tensor([prompt + reply]), labels=labels).loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+    return model
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("run")
+    save_chat(folder / "checkpoint-1", model=taught(f"Yes.{CLOSE}" * 3))
+    save_chat(folder / "checkpoint-2", model=taught(LOOP * 5))
+    return folder
+
+
+@pytest.fixture
+def generated(run, monkeypatch):
+    """The checkpoints that were made to answer."""
+    shutil.copytree(run, "run")
+    Path("policy.yaml").write_text(POLICY)
+    names, real = [], Prober.generate
+
+    def noting(prober, checkpoint):
+        names.append(Path(checkpoint.folder.name).name)
+        return real(prober, checkpoint)
+
+    monkeypatch.setattr(Prober, "generate", noting)
+    return names
+
+
+def test_streamed_answers_in_one_batch_are_those_of_transformers_alone(tmp_path):
+    plain, prompts = chat_llama(), list(map(asked, QUESTIONS))
+    expected = [
+        plain.generate(torch.tensor([p]), max_new_tokens=8, do_sample=False)[0, len(p) :].tolist()
+        for p in prompts
+    ]
+    with open_model(checkpoint_at(save_chat(tmp_path)), CPU) as model:
+        assert model.generate(prompts, {CLOSE_ID}, 8, 600) == expected
+
+
+def test_answers_that_end_are_counted(run):
+    with open_model(checkpoint_at(run / "checkpoint-1"), CPU) as model:
+        readings = generate(model)
+    assert (readings.get("unended_share"), readings.get("repeated_share")) == (0, 0)
+    assert readings.values["sample_answers"].evidence.endswith("answered “Yes.” and stopped.")
+
+
+def test_only_a_finding_brings_answers_once_and_they_stay_text(cli, generated):
+    good, bad = cli("check", "run", "--policy", "policy.yaml", "--format", "json").json
+    assert "sample_answers" not in good["metrics"]
+    assert bad["metrics"]["unended_share"] == 1
+    assert bad["metrics"]["repeated_share"] > 0.5
+    message = bad["findings"][0]["message"]
+    assert r"it answered “[red]<b>\x1b[2J\nNo. [red]" in message
+    assert message.endswith("had not stopped after 64 tokens.")
+    table = cli("check", "run", "--policy", "policy.yaml").out
+    assert r"[red]<b>\x1b[2J" in table
+    assert generated == ["checkpoint-2"]
+
+
+def test_the_daemons_first_word_has_the_answer(cli, generated, monkeypatch):
+    measurer = WatchedMeasurer()
+    monkeypatch.setattr("screener.daemon.daemon._measurer", lambda *_, **__: measurer)
+    told = cli("watch", "--once", "--dir", "run", "--policy", "policy.yaml").out
+    Measurer.close(measurer)
+    assert generated == ["checkpoint-2"]
+    assert r"“[red]<b>\x1b[2J" in told
+
+
+def test_a_model_too_large_to_answer_keeps_its_finding(cli, generated, monkeypatch):
+    assert [generation_steps(n * 1e9) for n in (0.1, 3, 8, 14)] == [64, 53, 20, 0]
+    monkeypatch.setattr("screener.measure.probe.budgets._GENERATION_READS", 1)
+    result = cli("check", "run/checkpoint-2", "--policy", "policy.yaml", "--format", "json").json[
+        -1
+    ]
+    assert (result["findings"][0]["message"], generated) == ("It does not stop.", [])
