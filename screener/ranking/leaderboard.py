@@ -195,7 +195,9 @@ def _stored_views(
 
 
 def _with_base(standing: Standing, base: Result | None) -> Standing:
-    change = base and change_from(base, standing.result, metric_named(standing.metric))
+    metric = metric_named(standing.metric)
+    # What a base's trainer logged was on other data.
+    change = change_from(base, standing.result, metric) if base and not metric.logged else None
     return replace(standing, change_from_base=change.amount if change else None)
 
 

@@ -88,6 +88,8 @@ class Recommendation:
             yield f"Its base, {self.base}, was not measured alike."
         elif any(c.metric == self.metric and c.outcome != "gained" for c in self.changes):
             yield f"On this measure it is no better than its base, {self.base}."
+        elif all(change.outcome != "gained" for change in self.changes):
+            yield f"On no text that was probed is it better than its base, {self.base}."
         else:
             yield f"Its base is {self.base}."
         for outcome in ("gained", "lost", "unchanged"):

@@ -158,9 +158,11 @@ def test_an_org_is_read_whole_and_then_probed_within_the_budget(cli, hub):
 
 @pytest.fixture
 def run(tmp_path):
-    """Its best step by prose has the narrowest gap, and the worst loss by its trainer's log."""
-    for step, (spread, loss) in enumerate([(1.0, 3.0), (0.0, 4.0), (0.8, 2.0)], 1):
-        folder = save(tuned(spread), tmp_path / f"sft/checkpoint-{step}")
+    """Its one step with a sound head has the worst loss in its trainer's log."""
+    for step, (scale, loss) in enumerate([(0.2, 3.0), (1.0, 4.0), (0.1, 2.0)], 1):
+        model = trained_llama()
+        model.lm_head.weight.data *= scale
+        folder = save(model, tmp_path / f"sft/checkpoint-{step}")
         state = {"global_step": step, "log_history": [{"step": step, "eval_loss": loss}]}
         (folder / "trainer_state.json").write_text(json.dumps(state))
     return tmp_path / "sft"
@@ -170,8 +172,8 @@ def test_rank_and_history_name_the_same_step_until_it_is_deleted(cli, run):
     (run.parent / "lenient.yaml").write_text(
         "rules: [{name: nan, when: now.nonfinite_values > 0, severity: critical, message: NaN}]"
     )
-    options = ("--domain", "math", "--policy", "lenient.yaml")
-    best = "Best of sft, by bits_per_byte_math: checkpoint-2"
+    options = ("--domain", "code", "--policy", "lenient.yaml")
+    best = "Best of sft, by bits_per_byte_code: checkpoint-2"
     assert best in cli("rank", "sft", *options).out
     assert best in cli("history", "sft").out
     rows = cli("rank", "sft", *options, *JSON).json
@@ -182,8 +184,9 @@ def test_rank_and_history_name_the_same_step_until_it_is_deleted(cli, run):
 
 
 def test_a_run_is_ranked_by_what_its_trainer_logged(cli, run):
-    outcome = cli("rank", "sft", "--by", "trainer_eval_loss", *JSON)
+    outcome = cli("rank", "sft", "--by", "trainer_eval_loss", "--base", "sft/checkpoint-1", *JSON)
     assert [(row["step"], row["value"]) for row in outcome.json] == [(3, 2), (1, 3), (2, 4)]
+    assert {row["change_from_base"] for row in outcome.json} == {None}
     assert "It was not probed" in outcome.err
 
 
