@@ -48,6 +48,8 @@ class Recommendation:
     """How many checkpoints have no value to compare, and so might be better."""
     in_place_of: str | None = None
     """The default metric, if the run was tuned for something else."""
+    only_last: int | None = None
+    """How many checkpoints were compared, if the run has more."""
 
     @property
     def sentences(self) -> list[str]:
@@ -80,6 +82,8 @@ class Recommendation:
             yield f"Passed over: {self._short(rival.result)} {but}{rival.obstacle}."
         if self.unmeasured:
             yield f"{self.unmeasured:,} more had no comparable value."
+        if self.only_last:
+            yield f"Only the last {self.only_last:,} were compared. `screener rank` compares all."
 
     def _against_base(self) -> Iterator[str]:
         if self.base is None:

@@ -1,6 +1,7 @@
 """Ranks what is already in the store, for ``history`` and the page."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 from screener.db import results
 from screener.db.database import Connection, Database
@@ -15,6 +16,9 @@ from screener.ranking.ordering import order
 from screener.ranking.recommendation import Recommendation
 from screener.ranking.shipping import recommend
 from screener.ranking.standings import GAP, LOSS, Leaderboard
+
+# Each takes a millisecond or two, for which the store is held.
+_MOST_RESULTS = 500
 
 
 def stored_board(
@@ -42,7 +46,8 @@ def stored_recommendation(
 ) -> Recommendation | None:
     """None unless some of the run was probed."""
     with database.reading() as connection:
-        entries = _telling(connection, run_key)
+        ids = results.history_ids(connection, [run_key], _MOST_RESULTS + 1)
+        entries = _telling(list(read(connection, ids[-_MOST_RESULTS:])))
         probed = [entry for entry in entries if entry.result.probe]
         if not probed:
             return None
@@ -54,12 +59,12 @@ def stored_recommendation(
     metric = default_metrics(run, {run_key: domain})(run[0])
     # With the store closed, since a network disk can hang.
     deleted = {e.measurement.location.key for e in entries if is_deleted(e.measurement.location)}
-    return recommend(run, base, metric, asked=domain is not None, graver=graver, deleted=deleted)
+    found = recommend(run, base, metric, asked=domain is not None, graver=graver, deleted=deleted)
+    return replace(found, only_last=len(run)) if found and len(ids) > _MOST_RESULTS else found
 
 
-def _telling(connection: Connection, run_key: str) -> list[Entry]:
+def _telling(entries: Sequence[Entry]) -> list[Entry]:
     """For each place, its last save's latest probe, or else whatever is known of that save."""
-    entries = list(read(connection, results.history_ids(connection, [run_key])))
     by_age = sorted(entries, key=lambda entry: (entry.result.screened_at, entry.result.id or 0))
     saves = {entry.measurement.location.key: entry.measurement.version for entry in by_age}
     kept = {

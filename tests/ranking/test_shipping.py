@@ -3,9 +3,12 @@ from dataclasses import replace
 import pytest
 
 from screener.core.verdicts import Verdict
+from screener.db.database import Database
 from screener.measure.metrics import catalog
+from screener.ranking import stored
 from screener.ranking.shipping import recommend
 from tests.ranking.losses import PROSE, probed
+from tests.support import ledgers
 
 BASE = probed(0, run="base", prose=1, code=1, math=1)
 
@@ -77,3 +80,15 @@ def test_geometry_is_no_ground_for_advice_and_nor_is_one_checkpoint():
     run = [probed(step, prose=1, logged={"gap_math": step / 10}) for step in (1, 2)]
     assert recommend(run, None, catalog.lookup("gap_math")) is None
     assert recommend(run[:1], None, PROSE) is None
+
+
+def test_advice_on_the_end_of_a_long_stored_run_says_so(monkeypatch):
+    database = Database(None)
+    with database.transaction() as connection:
+        for step in (1, 2, 3):
+            ledgers.record(connection, probed(step, prose=1 + step / 1000).measurement)
+    assert stored.stored_recommendation(database, "/sft").best.step == 1
+
+    monkeypatch.setattr(stored, "_MOST_RESULTS", 2)
+    advice = stored.stored_recommendation(database, "/sft")
+    assert (advice.best.step, advice.sentences[-1][:15]) == (2, "Only the last 2")
