@@ -2,6 +2,7 @@ import json
 import os
 import signal
 from dataclasses import dataclass
+from datetime import timedelta
 
 import pytest
 
@@ -41,6 +42,34 @@ def warm_workers():
         patch.setattr("screener.measure.measurer.Prober", WarmProber)
         yield
     stop_idle_workers()
+
+
+@pytest.fixture(scope="module")
+def s3_server(tmp_path_factory):
+    from tests.support.s3 import MINIO, running_s3
+
+    if not (MINIO or os.environ.get("CI")):
+        pytest.skip("It needs minio on the PATH. .ci/run installs it from conda-forge.")
+    with running_s3(tmp_path_factory.mktemp("s3")) as server:
+        yield server
+
+
+@pytest.fixture
+def s3(s3_server, monkeypatch):
+    """Its ``url`` is an empty bucket. Failures are tried again without a pause."""
+    from screener.sources.buckets import logins, stores
+
+    for variable in [name for name in os.environ if name.startswith(("AWS_", "AZURE_", "GOOGLE_"))]:
+        monkeypatch.delenv(variable)
+    for variable, value in s3_server.environment.items():
+        monkeypatch.setenv(variable, value)
+    pause = timedelta(milliseconds=1)
+    backoff = {"init_backoff": pause, "max_backoff": pause, "base": 2}
+    monkeypatch.setitem(logins.RETRIES, "backoff", backoff)
+    stores.store_of.cache_clear()
+    s3_server.relay.heal()
+    s3_server.url = s3_server.new_bucket()
+    return s3_server
 
 
 @dataclass

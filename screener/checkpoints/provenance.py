@@ -94,7 +94,9 @@ def _claims(folder: Folder) -> Iterator[object]:
     if isinstance(loaded_from, str) and _is_fresh(loaded_from, folder):
         yield loaded_from
     is_step = is_save(_leaf(folder))
-    if folder.on_disk and (is_step or folder.files.keys() & {_TRAINER_STATE, "training_args.bin"}):
+    if not folder.on_hub and (
+        is_step or folder.files.keys() & {_TRAINER_STATE, "training_args.bin"}
+    ):
         from screener.checkpoints import ancestry  # It reads weights, which few callers need.
 
         yield ancestry.named_in_arguments(folder)
@@ -109,11 +111,10 @@ def _is_fresh(loaded_from: str, folder: Folder) -> bool:
     """
     if folder.files.keys() & {_TRAINER_STATE, "training_args.bin"}:
         return True
-    if (own_config := folder.files[_CONFIG].path) is None:
-        return False
-    with suppress(OSError, ValueError):
-        return not Path(loaded_from, _CONFIG).samefile(own_config)
-    return is_save(_leaf(folder))
+    if own_config := folder.on_disk and folder.files[_CONFIG].path:
+        with suppress(OSError, ValueError):
+            return not Path(loaded_from, _CONFIG).samefile(own_config)
+    return not folder.on_hub and is_save(_leaf(folder))
 
 
 def _card_base(folder: Folder) -> object:
@@ -189,7 +190,7 @@ def _final_save_progress(folder: Folder) -> Progress:
     # A Trainer that pushes to the Hub leaves the same files in the run's root at every save.
     if (last := _last_step_in(folder)) is not None:
         return replace(last, step=None) if last.finished else Progress()
-    if folder.files["training_args.bin"].path is None and "README.md" not in folder.files:
+    if folder.on_hub and "README.md" not in folder.files:
         return Progress()
     beside = _last_step_in(folder.parent) if folder.parent and "final" in _leaf(folder) else None
     return replace(beside, step=None) if beside and beside.finished else Progress(finished=True)

@@ -54,6 +54,10 @@ class SourceUnavailableError(TransientError):
         self.retry_after = retry_after
 
 
+class CredentialsError(SourceUnavailableError):
+    """A cloud's login is missing, wrong or expired, which says nothing about any checkpoint."""
+
+
 class ChangedError(TransientError):
     """The checkpoint was written to while it was being read."""
 

@@ -9,6 +9,7 @@ from screener.core.errors import UsageError
 
 # As in pyproject.toml. screener is on no index, so the advice names the packages and not the extra.
 EXTRAS = {
+    "buckets": ["obstore>=0.12", "botocore>=1.36"],
     "dask": ["dask[distributed]>=2025.1"],
     "mlflow": ["mlflow-skinny>=3.1"],
     "tensorboard": ["tensorboard>=2.20"],

@@ -8,9 +8,9 @@ class Location:
     """Plain data, so that it can wait in the queue and travel to a worker."""
 
     source: str
-    """Its row in ``sources.table``: ``dir`` or ``hub``."""
+    """Its row in ``sources.table``: ``dir``, ``bucket`` or ``hub``."""
     root: str
-    """An absolute folder, or a repo id."""
+    """An absolute folder, a bucket's URL with its prefix, or a repo id."""
     name: str
     """As people see it: ``runs/sft/checkpoint-500`` or ``org/name@step1000:subfolder``."""
     run: str

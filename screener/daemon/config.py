@@ -30,6 +30,7 @@ from screener.core.userfiles.schema import (
 )
 from screener.core.verdicts import Severity
 from screener.measure.metrics.catalog import check_domain_name
+from screener.sources.buckets.urls import is_bucket, join_url, split_url
 
 DEFAULT_PATH = Path("screener.yaml")
 
@@ -53,6 +54,18 @@ def _not_a_url(value: object) -> object:
             "name, with its server in MLFLOW_TRACKING_URI."
         )
     return value
+
+
+def _place(value: object) -> Path | str:
+    """A bucket's URL stays text, since a path would lose one of its slashes."""
+    if not isinstance(typed := _not_blank(value), str | Path):
+        raise ValueError(f"expected a folder or a bucket's URL, not {value!r:.60}.")
+    return join_url(*split_url(str(typed))) if is_bucket(str(typed)) else Path(typed)
+
+
+def _without_login(target: str) -> str:
+    """Settings are stored, so a URL with a secret in it must be refused first."""
+    return join_url(*split_url(target)) if is_bucket(target) else target
 
 
 def _shaped(pattern: str, expected: str) -> AfterValidator:
@@ -103,7 +116,7 @@ class _Keys(Section):
 class EntryKeys(_Keys):
     """Keys of a watch entry. At the top of the file they are the default for every entry."""
 
-    base: Text | None = None
+    base: Annotated[Text, AfterValidator(_without_login)] | None = None
     domain: Domain | None = None
     depth: Depth = Depth.PROBE
     policy: Texts = ()
@@ -143,7 +156,7 @@ class EntryKeys(_Keys):
 class Entry(EntryKeys):
     """One source to watch."""
 
-    dir: FilePath | None = None
+    dir: Annotated[Path | str, BeforeValidator(_place)] | None = None
     org: Annotated[Text, _shaped(r"[\w.-]+", "an organisation's or user's name")] | None = None
     repo: Annotated[Text, _shaped(r"([\w.-]+/)?[\w.-]+", "org/name")] | None = None
     include: Patterns = ()
@@ -162,8 +175,15 @@ class Entry(EntryKeys):
         return self
 
     @property
-    def kind(self) -> Literal["dir", "org", "repo"]:
+    def kind(self) -> Literal["dir", "bucket", "org", "repo"]:
+        if isinstance(self.dir, str):
+            return "bucket"
         return "dir" if self.dir else "org" if self.org else "repo"
+
+    @property
+    def folder(self) -> Path | None:
+        """On this machine."""
+        return self.dir if isinstance(self.dir, Path) else None
 
     @property
     def name(self) -> str:
@@ -173,11 +193,11 @@ class Entry(EntryKeys):
     @property
     def key(self) -> str:
         """Names the entry in the store, whatever the working directory."""
-        return self._with_patterns(self.dir.resolve() if self.dir else self.org or self.repo)
+        return self._with_patterns(self.folder.resolve()) if self.folder else self.name
 
     @property
     def interval(self) -> timedelta:
-        return self.every or (timedelta(seconds=30) if self.dir else timedelta(minutes=15))
+        return self.every or timedelta(seconds={"dir": 30, "bucket": 60}.get(self.kind, 900))
 
     def _with_patterns(self, place: object) -> str:
         return f"{place} ({', '.join(self.include)})" if self.include else str(place)
@@ -248,7 +268,8 @@ def load_config(path: Path) -> Config:
     folder, limits = path.parent, config.resources
     watch = [
         entry.model_copy(
-            update=entry._anchored(folder) | {"dir": entry.dir and _anchor(folder, entry.dir)}
+            update=entry._anchored(folder)
+            | {"dir": _anchor(folder, entry.folder) if entry.folder else entry.dir}
         )
         for entry in config.watch
     ]

@@ -15,7 +15,7 @@ from screener.alerts.receivers.receiver import Receiver, Setup
 from screener.alerts.receivers.table import Receivers
 from screener.alerts.tracking import queue_results
 from screener.core.depth import Depth
-from screener.core.errors import StoreError, UnreadableError
+from screener.core.errors import CredentialsError, StoreError, UnreadableError, UsageError
 from screener.core.retries import Retries
 from screener.daemon import background, upkeep
 from screener.daemon.config import Config
@@ -23,7 +23,7 @@ from screener.daemon.dispatch import LONGEST_SLEEP, Dispatcher, Lane
 from screener.daemon.isolation import IsolatedMeasurer
 from screener.daemon.jobs import JobRunner
 from screener.daemon.lock import sole_daemon
-from screener.daemon.polling import FolderPoller, Poller
+from screener.daemon.polling import BucketPoller, FolderPoller, Poller
 from screener.daemon.watchdog import PATIENCE, Routine, Task, Watchdog
 from screener.daemon.watches import Watch
 from screener.db import backups, outbox, passages, queue, tracked, watched
@@ -33,6 +33,11 @@ from screener.measure.probe.reference import passages_by_id
 
 log = logging.getLogger(__name__)
 
+_LANES = {
+    "Screening folders": ("dir",),
+    "Screening buckets": ("bucket",),
+    "Screening the Hub": ("org", "repo"),
+}
 # All in seconds.
 _ALARM_EVERY, _MAIL_EVERY, _REVIEW_EVERY, _HOUR = 1.0, 15.0, 30.0, 3600.0
 _BACKUP_CHECK_EVERY = 60.0
@@ -135,11 +140,9 @@ class Daemon:
         return bool(keys)
 
     def _lanes(self) -> Iterator[Lane]:
-        """Folders and the Hub are screened apart, so that a slow download holds up no local run."""
-        folders = [watch for watch in self._watches if watch.entry.dir]
-        remote = [watch for watch in self._watches if not watch.entry.dir]
-        for name, watches in (("Screening folders", folders), ("Screening the Hub", remote)):
-            if not watches:
+        """Each kind of place is screened apart, so that a slow download holds up no local run."""
+        for name, kinds in _LANES.items():
+            if not (watches := [watch for watch in self._watches if watch.entry.kind in kinds]):
                 continue
             probes = any(watch.entry.depth is Depth.PROBE for watch in watches)
             is_second = bool(self._measurers)
@@ -163,7 +166,7 @@ class Daemon:
     def _poller(self, watch: Watch) -> Poller:
         given = (watch, self.database, self._stop, self._on_news, self._polls[watch.key].advance)
         if watch.entry.dir:
-            return FolderPoller(*given)
+            return (FolderPoller if watch.entry.folder else BucketPoller)(*given)
         from screener.daemon.hub_polling import HubPoller  # The Hub's client is slow to import.
 
         return HubPoller(*given)
@@ -282,7 +285,8 @@ class Daemon:
         if left or unsent:
             log.warning("Left for the next run: %d to screen again, %d to send.", left, unsent)
         backups.keep_fresh(self.database)
-        errors = [p.error for p in self.pollers.values() if isinstance(p.error, UnreadableError)]
+        lasting = (UnreadableError, CredentialsError, UsageError)
+        errors = [p.error for p in self.pollers.values() if isinstance(p.error, lasting)]
         if len(errors) == len(self.pollers):
             raise errors[0]
 

@@ -178,7 +178,7 @@ class Dispatcher:
             self._setback.report(task.error)
         else:
             self._forget_setback()
-        if outage and job.location.source == "hub":
+        if outage and job.location.source != "dir":
             # The source's other checkpoints would only meet the same outage, one by one.
             self._outages[job.source] += 1
             pause = self._retries.pause(min(self._outages[job.source], 6), outage.retry_after)

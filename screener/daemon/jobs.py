@@ -21,7 +21,7 @@ from screener.core.errors import (
 )
 from screener.core.retries import Retries
 from screener.daemon import verdicts
-from screener.daemon.settling import QUIET, last_write
+from screener.daemon.settling import QUIET, QUIET_IN_BUCKET, last_write, looks_unfinished
 from screener.daemon.watches import Watch
 from screener.db import judgements, outbox, queue
 from screener.db.database import Connection, Database
@@ -32,7 +32,6 @@ from screener.measure.measurement import Measurement
 from screener.measure.measurer import Measures
 from screener.screening.ledger import Progress
 from screener.screening.screener import Screener
-from screener.sources.conventions import awaits_marker
 from screener.sources.folders import open_folder
 from screener.sources.identity import fingerprint
 
@@ -112,7 +111,8 @@ class JobRunner:
                 "Check the memory limit, then run `screener watch --retry`."
             )
             return _stand_in(job, watch, job.reason)
-        if job.location.source == "dir":
+        is_pinned = job.location.commit is not None
+        if not is_pinned:
             self._wait_for_writer(job, watch)
         screener = self._screeners.get(watch.key) or self._screeners.setdefault(
             watch.key,
@@ -120,7 +120,7 @@ class JobRunner:
         )
         earlier = screener.recall([job.location]).get(job.location.key)
         measurement = screener.measure(job.location, job.fingerprint, earlier)
-        if job.location.source == "dir" and measurement.fingerprint != job.fingerprint:
+        if not is_pinned and measurement.fingerprint != job.fingerprint:
             raise ChangedError(f"{job.location.name} changed while it was being read.")
         if measurement.maybe_unfinished:
             self._wait_until_at_rest(job, watch)
@@ -142,15 +142,20 @@ class JobRunner:
         with suppress(UnreadableError), open_folder(job.location) as folder:
             if (current := fingerprint(folder, job.location.file)) != job.fingerprint:
                 job.fingerprint, job.changed_at, job.complete = current, self._now(), False
-            if awaits_marker(folder):
+            if looks_unfinished(folder, job.location.file):
                 self._wait_until_at_rest(job, watch)
-        if not (job.complete or self._eager):
+        if self._eager:
+            return
+        if job.location.source == "bucket":
+            quiet = min(QUIET_IN_BUCKET, watch.settle_time(job.size_bytes))
+            self._not_before(last_write(job, self._now()) + quiet, None)
+        elif not job.complete:
             self._not_before(last_write(job, self._now()) + QUIET, None)
 
     def _wait_until_at_rest(self, job: Job, watch: Watch) -> None:
         settle = watch.settle_time(job.size_bytes)
         reason = "It looks half-written, and will be judged once it is at rest."
-        if job.location.source == "dir":
+        if job.location.commit is None:
             self._not_before(last_write(job, self._now()) + settle, reason)
         elif not (job.complete or self._eager):
             # An upload may take several commits, and only a poll shows the next.

@@ -55,8 +55,10 @@ def _merged_mappings(settings: EntryKeys, changes: Mapping[str, Any]) -> dict[st
 def _keep_out_of_watched_folders(database: Path, entries: Sequence[Entry], chosen: bool) -> None:
     """A write changes a folder's time, and Trainer rotates its checkpoints by that."""
     for entry in entries:
-        if entry.dir and database.resolve().is_relative_to(entry.dir.resolve()):
-            problem = f"The database {database} is inside the watched folder {entry.dir.resolve()}."
+        if entry.folder and database.resolve().is_relative_to(entry.folder.resolve()):
+            problem = (
+                f"The database {database} is inside the watched folder {entry.folder.resolve()}."
+            )
             if not chosen:
                 raise UsageError(f"{problem} Pass --db with a path outside it.")
             log.warning("%s It is safer outside.", problem)

@@ -3,10 +3,12 @@
 import logging
 import threading
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import datetime
+from functools import cached_property
+from itertools import filterfalse
 from pathlib import PurePosixPath
 
 from screener.alerts.incidents import end_first_scan
@@ -18,8 +20,11 @@ from screener.db import incidents, queue, watched
 from screener.db.database import Connection, Database
 from screener.db.rewind import rewind
 from screener.db.watched import Listing
+from screener.sources.buckets.scanning import BucketScanner
+from screener.sources.buckets.urls import is_bucket
 from screener.sources.discovery import Scan, Sighting
 from screener.sources.local.directories import DirectoryScanner, local_folder, locate
+from screener.sources.scanning import Scanner
 from screener.sources.steps import place
 
 log = logging.getLogger(__name__)
@@ -107,15 +112,19 @@ class Poller(ABC):
 
 
 class FolderPoller(Poller):
-    _scanner: DirectoryScanner | None = None
     _skipped: Listing | None = None
 
+    @cached_property
+    def _scanner(self) -> Scanner:
+        entry = self.watch.entry
+        return DirectoryScanner(str(entry.dir), entry.include, entry.exclude)
+
+    def _scan(self) -> Scan:
+        cap = self.watch.entry.max_size
+        return to_screen(self._scanner.scan(), cap, self._database.clock.now())
+
     def _look(self) -> None:
-        entry, source = self.watch.entry, self.watch.key
-        self._scanner = self._scanner or DirectoryScanner(
-            str(entry.dir), entry.include, entry.exclude
-        )
-        scan = to_screen(self._scanner.scan(), entry.max_size, self._database.clock.now())
+        source, scan = self.watch.key, self._scan()
         listing = Listing(skipped=scan.skipped, refused=scan.notices)
         with self._database.transaction() as connection:
             has_news = self._store(connection, scan, queue.held(connection, source))
@@ -126,6 +135,26 @@ class FolderPoller(Poller):
         self._skipped = listing
         if has_news:
             self._on_news()
+
+
+class BucketPoller(FolderPoller):
+    _queued: Sequence[Sighting] = ()
+
+    @cached_property
+    def _scanner(self) -> BucketScanner:
+        entry = self.watch.entry
+        return BucketScanner(str(entry.dir), entry.include, entry.exclude)
+
+    def _scan(self) -> Scan:
+        """A job may have seen a save change or go, which an older listing must not undo."""
+        with self._database.reading() as connection:
+            held = queue.held(connection, self.watch.key)
+        now_at = {place: fingerprint for place, (fingerprint, _) in held.items()}
+        self._scanner.doubt(
+            {s.location for s in self._queued if now_at.get(s.location.key) != s.fingerprint}
+        )
+        self._queued = (scan := super()._scan()).sightings
+        return scan
 
 
 def _is_news(sighting: Sighting, fingerprint: str, was_complete: bool) -> bool:
@@ -151,7 +180,7 @@ def to_screen(scan: Scan, cap: int | None, now: datetime) -> Scan:
 
 def _unlisted_checkpoints(scan: Scan, now: datetime) -> Iterator[Sighting]:
     """A step's folder that we may not enter is screened anyway, so that its result says so."""
-    for name in scan.skipped:
+    for name in filterfalse(is_bucket, scan.skipped):
         with suppress(ScreenerError):
             _, _, step = place(PurePosixPath(local_folder(name).path), None)
             if step is not None:

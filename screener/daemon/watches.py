@@ -55,5 +55,7 @@ class Watch:
         ]
 
     def settle_time(self, size_bytes: int) -> timedelta:
+        if self.entry.kind == "bucket":  # A file shows nothing of itself until all of it has come.
+            return self.entry.settle or _LONGEST_SETTLE
         by_size = min(_SETTLE + _SETTLE_PER_GB * (size_bytes / 1e9), _LONGEST_SETTLE)
         return self.entry.settle or by_size

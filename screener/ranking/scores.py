@@ -58,7 +58,7 @@ def _spellings(location: Location) -> list[str]:
     spellings = [location.name, location.key]
     if location.source == "dir":
         spellings.append(os.path.realpath(location.key))
-    elif location.ref is None and not location.subfolder:
+    elif location.commit and location.ref is None and not location.subfolder:
         spellings += [f"{location.name}@main", f"{location.name}@{location.commit}"]
     return spellings
 

@@ -1,7 +1,7 @@
 """Finds the checkpoints below a folder, once or again and again, wherever the folder is."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import PurePath
@@ -40,7 +40,6 @@ class Survey:
 @dataclass
 class _Pass:
     top: PurePath
-    expected: Mapping[str, str]
     ignored: dict[str, str] | None
     surveys: dict[str, Survey] = field(default_factory=dict)
     skipped: dict[str, str] = field(default_factory=dict)
@@ -55,10 +54,10 @@ class Scanner(ABC):
         self._surveys: dict[str, Survey] = {}
         """From the last scan, by path."""
 
-    def scan(self, expected: Mapping[str, str] | None = None, *, explain: bool = False) -> Scan:
-        """``expected`` gives fingerprints by place. What was seen otherwise is listed again."""
+    def scan(self, *, explain: bool = False) -> Scan:
+        """With ``explain``, it says what it ignores in the folders that it lists."""
         top = self._begin()
-        self._pass = _Pass(top.path, expected or {}, {} if explain else None)
+        self._pass = _Pass(top.path, {} if explain else None)
         try:
             self._visit(top, 0)
         except GoneError as error:
@@ -137,13 +136,8 @@ class Scanner(ABC):
             self._pass.skipped[folder.name] = str(error)
 
     def _still_valid(self, path: str) -> Survey | None:
-        known, expected = self._surveys.get(path), self._pass.expected
-        if known is None or not self._holds(known):
-            return None
-        for each in known.sightings if expected else ():
-            if expected.get(each.location.key, each.fingerprint) != each.fingerprint:
-                return None
-        return known
+        known = self._surveys.get(path)
+        return known if known and self._holds(known) else None
 
     def _wants(self, path: PurePath, include: Sequence[str]) -> bool:
         if not include and not self._exclude:
@@ -154,19 +148,21 @@ class Scanner(ABC):
     def _sight(self, folder: Folder, file: str | None) -> Sighting:
         weights, own = weights_of(folder, file), own_files(folder, companions_of(folder))
         saved_at = max(_times([*weights.values(), *own]), default=datetime.now(UTC))
-        # An older marker was left by an earlier save into the same folder.
-        weights_at = max(_times(weights.values()), default=saved_at)
-        markers = [] if file else [each for each in last_written(folder) if each.size]
-        # A commit needs no marker, since it is atomic. But one upload may take several.
-        marked = folder.on_hub or any(at >= weights_at for at in _times(markers))
         return Sighting(
             location=self._locate(folder, file),
             fingerprint=fingerprint(folder, file),
             modified_at=saved_at,
-            complete=marked and has_every_shard(list(weights)),
+            complete=self._is_marked(folder, file, weights.values())
+            and has_every_shard(list(weights)),
             size_bytes=sum(each.size for each in weights.values()),
             save=save_of(folder, file),
         )
+
+    def _is_marked(self, folder: Folder, file: str | None, weights: Iterable[File]) -> bool:
+        markers = [] if file else [each for each in last_written(folder) if each.size]
+        # An older marker was left by an earlier save into the same folder.
+        weights_at = max(_times(weights), default=None)
+        return any(weights_at is None or at >= weights_at for at in _times(markers))
 
 
 def _times(files: Iterable[File]) -> Iterator[datetime]:

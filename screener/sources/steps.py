@@ -3,7 +3,7 @@
 import re
 from pathlib import PurePath
 
-from screener.sources.trainers import Save, is_within_save
+from screener.sources.trainers import Save, is_within_save, names_a_save
 
 # In order of trust: "epoch=3-step=900" is step 900. Twelve digits keep a step within a BIGINT.
 _COUNTERS = [
@@ -53,6 +53,16 @@ def is_save(folder_name: str) -> bool:
     if _FIRST_COUNTER.match(folder_name):
         return parse_step(folder_name)[1] is not None
     return bool(_ROLE.fullmatch(folder_name) and _MILESTONE.search(folder_name))
+
+
+def is_numbered_save(folder_name: str) -> bool:
+    """Surer than ``is_save``, which ``checkpoint`` and ``step1_sft`` pass, and may hold a run."""
+    plain = _FIRST_COUNTER.fullmatch(re.sub(r"\d+$", "0", folder_name))
+    return (
+        bool(plain or names_a_save(folder_name))
+        and any(map(str.isdigit, folder_name))
+        and not _STAGE.match(folder_name)
+    )
 
 
 def is_inside_run(folder: PurePath) -> bool:

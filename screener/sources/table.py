@@ -6,6 +6,7 @@ from importlib import import_module
 from typing import Protocol, cast
 
 from screener.core.location import Location
+from screener.sources.buckets.urls import is_bucket
 from screener.sources.discovery import Scan
 from screener.sources.files import Folder
 from screener.sources.hub.names import parse_url
@@ -25,6 +26,7 @@ class Source(Protocol):
 
 # By ``Location.source``: the module, imported on first use, and which targets are its own.
 SOURCES: dict[str, tuple[str, Callable[[str], object]]] = {
+    "bucket": ("screener.sources.buckets.source", is_bucket),
     "hub": ("screener.sources.hub.source", parse_url),
     "dir": ("screener.sources.local.source", lambda anything_else: True),
 }

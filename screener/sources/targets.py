@@ -42,7 +42,8 @@ def _find(target: str, whole_run: bool) -> list[Location]:
         return found
     if "://" in target:
         raise UnsupportedError(
-            f"{target} is a URL. Give a Hub repo as org/name, or mount the storage as a folder."
+            f"{target} is a URL. Give a Hub repo as org/name or a bucket as s3://, gs:// or az://, "
+            "or mount the storage as a folder."
         )
     missing = f"There is no file or folder {target}"
     if (repo := hub_only(target)) is None:

@@ -229,7 +229,7 @@ def save_of(folder: Folder, file: str | None) -> Save | None:
         if form.sign and not any(map(re.compile(form.sign).fullmatch, folder.names)):
             continue
         step, holder = found.groupdict().get("step"), PurePath(path[: found.start("save")])
-        return Save(layout, rank, holder, step and int(step), found["inside"].count("/"))
+        return Save(layout, rank, holder, int(step) if step else None, found["inside"].count("/"))
     return None
 
 
@@ -243,8 +243,12 @@ def may_hold_weights(path: PurePath) -> bool:
     return any(form.sign and form.inside and form.path.search(str(path)) for *_, form in _FORMS)
 
 
+def names_a_save(name: str) -> bool:
+    return bool(_SAVES.fullmatch(name))
+
+
 def is_within_save(path: PurePath) -> bool:
-    return any(map(_SAVES.fullmatch, path.parts[-_DEEPEST_IN_SAVE:]))
+    return any(map(names_a_save, path.parts[-_DEEPEST_IN_SAVE:]))
 
 
 def why_ignored(path: PurePath | str, *, beside_weights: bool = False) -> str | None:

@@ -41,6 +41,14 @@ def hub():
         )
 
 
+@pytest.fixture
+def bucket(s3):
+    run = f"{s3.url}/run"
+    return Place(
+        run, lambda name, text: s3.upload(run, {name: text.encode()}), lambda: s3.delete(run)
+    )
+
+
 @pytest.mark.parametrize("name", SOURCES)
 def test_a_run_is_found_scanned_read_and_missed(request, name):
     place = request.getfixturevalue(name)
@@ -67,6 +75,6 @@ def test_a_folder_is_screened_without_importing_a_network_client():
 import sys
 from screener.sources import downloads, folders, targets
 with folders.open_folder(targets.resolve(".")):
-    print({"aiohttp", "huggingface_hub"} & set(sys.modules))
+    print({"aiohttp", "huggingface_hub", "obstore"} & set(sys.modules))
 """
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "set()\n"

@@ -1,3 +1,4 @@
+import os
 from pathlib import Path
 from typing import Annotated
 
@@ -15,8 +16,10 @@ def watch(
         Path | None, Option(metavar="FILE", help="Default: ./screener.yaml, if there is one.")
     ] = None,
     dirs: Annotated[
-        list[Path] | None,
-        Option("--dir", metavar="PATH", help="A run, or a folder of runs. Repeatable."),
+        list[str] | None,
+        Option(
+            "--dir", metavar="PATH", help="A run or runs, on a disk or in a bucket. Repeatable."
+        ),
     ] = None,
     orgs: Annotated[
         list[str] | None, Option("--org", metavar="ORG", help="A Hub org. Repeatable.")
@@ -57,7 +60,7 @@ def watch(
     from screener.daemon.launch import configure, launch
 
     sources = [
-        *({"dir": str(path.expanduser())} for path in dirs or ()),
+        *({"dir": os.path.expanduser(path)} for path in dirs or ()),  # noqa: PTH111
         *({"org": org} for org in orgs or ()),
         *({"repo": repo} for repo in repos or ()),
     ]

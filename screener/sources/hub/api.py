@@ -19,8 +19,9 @@ from screener.core.errors import (
     UnreadableError,
     UnsupportedError,
 )
+from screener.sources.event_loop import run, together
 from screener.sources.hub.addresses import Address, endpoint, file_url
-from screener.sources.hub.client import client, run, together
+from screener.sources.hub.client import client
 from screener.sources.hub.replies import BlipError, Reply
 
 _FIELDS = "expand=sha&expand=lastModified"
@@ -54,14 +55,14 @@ class Entry:
 def models_of(org: str) -> list[RepoHead]:
     # By creation, because a repo pushed to between two pages would otherwise be on neither.
     query = f"author={quote(org, safe='')}&sort=createdAt&limit={_PAGE_SIZE}&{_FIELDS}"
-    with _asking(f"/api/models?{query}", org) as pages:
+    with asking(f"/api/models?{query}", org) as pages:
         heads = {each["id"]: _head(each) for page in pages for each in page if each.get("sha")}
     return list(heads.values())
 
 
 def head_of(repo: str, ref: str | None = None) -> RepoHead:
     revision, subject = (f"/revision/{quote(ref, safe='')}", f"{repo}@{ref}") if ref else ("", repo)
-    with _asking(f"/api/models/{quote(repo)}{revision}?{_FIELDS}", subject) as pages:
+    with asking(f"/api/models/{quote(repo)}{revision}?{_FIELDS}", subject) as pages:
         info = next(pages)
         if info["id"] and not info.get("sha"):
             raise NotFoundError(f"{subject} has no commits yet. Push a model to it.")
@@ -69,7 +70,7 @@ def head_of(repo: str, ref: str | None = None) -> RepoHead:
 
 
 def refs_of(repo: str) -> dict[str, str]:
-    with _asking(f"/api/models/{quote(repo)}/refs", repo) as pages:
+    with asking(f"/api/models/{quote(repo)}/refs", repo) as pages:
         refs = next(pages)
         return {ref["name"]: ref["targetCommit"] for ref in (*refs["tags"], *refs["branches"])}
 
@@ -77,7 +78,7 @@ def refs_of(repo: str) -> dict[str, str]:
 def title_of(repo: str, commit: str) -> str:
     """The commit's title. Empty where the server will not say, as mirrors and gated repos do."""
     try:
-        with _asking(f"/api/models/{quote(repo)}/commits/{commit}?limit=1", repo) as pages:
+        with asking(f"/api/models/{quote(repo)}/commits/{commit}?limit=1", repo) as pages:
             return "".join(each["title"] for each in next(pages)[:1])
     except (SourceUnavailableError, UnreadableError) as error:
         if isinstance(error, BlipError) or getattr(error, "retry_after", None):
@@ -122,7 +123,7 @@ def tree_of(repo: str, ref: str | None, commit: str) -> tuple[Entry, ...]:
 def _tree(repo: str, revision: str) -> tuple[Entry, ...]:
     entries = []
     path = f"/api/models/{quote(repo)}/tree/{quote(revision, safe='')}?recursive=true"
-    with _asking(path, repo) as pages:
+    with asking(path, repo) as pages:
         for item in (item for page in pages for item in page if item["type"] == "file"):
             lfs = item.get("lfs") or {}
             size = int(lfs.get("size", item["size"]))
@@ -157,7 +158,7 @@ def _head(info: dict[str, Any]) -> RepoHead:
 
 
 @contextmanager
-def _asking(path: str, subject: str) -> Iterator[Iterator[Any]]:
+def asking(path: str, subject: str) -> Iterator[Iterator[Any]]:
     """Gives the answer's pages as JSON, and explains a failure to make sense of them."""
     exchanges: dict[str, str] = {}
 

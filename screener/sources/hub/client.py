@@ -1,38 +1,32 @@
 """The one way to the Hub: a deadline for each request, one retry loop, one note of its limits.
 
-Everything runs on one event loop in the background. A sample is hundreds of small requests, which
-with a thread each would cost more CPU than its arithmetic. ``HfApi`` is not used, since it sets no
-timeout and sleeps through a rate limit for up to five minutes.
+``HfApi`` is not used, since it sets no timeout and sleeps through a rate limit for up to five
+minutes.
 """
 
 import asyncio
 import logging
-import os
 import random
 import ssl
-import threading
-from collections import defaultdict
-from collections.abc import Awaitable, Callable, Coroutine, Iterable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from datetime import timedelta
-from functools import cached_property
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import aiohttp
 import certifi
-from cachetools import cached
 from huggingface_hub import constants
 
 from screener.core.clock import Clock
 from screener.core.errors import SourceUnavailableError
 from screener.core.retries import Retries
+from screener.sources.event_loop import held_to_the_end
 from screener.sources.hub.addresses import Address
 from screener.sources.hub.replies import FAILURES, BlipError, Reply, unreachable
 
 T = TypeVar("T")
 
-_AT_ONCE = 96  # At 50 ms a request, the 256 spans of a sample take three round trips.
 _MOST_REDIRECTS = 5  # A renamed repo's large file takes two.
 _LONGEST_HEADER = 1 << 16  # A signed address can pass aiohttp's default of 8 kB.
 # A longer wait is the caller's to sit out. This one is well within the daemon's 10 s to stop.
@@ -81,7 +75,7 @@ class Client:
         self._refuse_if_closed(address)
         ranged = {"Range": f"bytes={span}", "Accept-Encoding": "identity"} if span else {}
         async with asyncio.timeout(self.retries.patience) as deadline:
-            response = await _connections().session.request(
+            response = await held_to_the_end(_session).request(
                 method,
                 address.url,
                 headers=address.headers | ranged,
@@ -150,55 +144,13 @@ def using(other: Client) -> Iterator[None]:
         _clients.pop()
 
 
-def run(work: Coroutine[Any, Any, T]) -> T:
-    """From any thread. Ctrl-C cancels the work."""
-    future = asyncio.run_coroutine_threadsafe(work, _connections().loop)
-    try:
-        return future.result()
-    finally:
-        future.cancel()
-
-
-async def together(jobs: Iterable[Callable[[], Awaitable[T]]], host: str) -> list[T]:
-    """Many at a time, counted by host so that a slow one holds up no other. A failure ends all."""
-    turns = _connections().turns[host]
-
-    async def in_turn(job: Callable[[], Awaitable[T]]) -> T:
-        async with turns:
-            return await job()
-
-    tasks = [asyncio.create_task(in_turn(job)) for job in jobs]
-    try:
-        return await asyncio.gather(*tasks)
-    finally:
-        for task in tasks:
-            task.cancel()
-
-
-class _Connections:
-    def __init__(self) -> None:
-        self.turns: dict[str, asyncio.Semaphore] = defaultdict(lambda: asyncio.Semaphore(_AT_ONCE))
-        self.loop = asyncio.new_event_loop()
-        threading.Thread(target=self._serve, name="hub", daemon=True).start()
-
-    @cached_property
-    def session(self) -> aiohttp.ClientSession:
-        trust = ssl.create_default_context()
-        trust.load_verify_locations(certifi.where())
-        return aiohttp.ClientSession(
-            # With no limit here, no time spent waiting for a turn counts towards a deadline.
-            connector=aiohttp.TCPConnector(limit=0, ssl=trust),
-            cookie_jar=aiohttp.DummyCookieJar(),
-            timeout=aiohttp.ClientTimeout(),
-            max_field_size=_LONGEST_HEADER,
-        )
-
-    def _serve(self) -> None:
-        """Holds ``self`` to the very end. A session that is collected at exit prints a warning."""
-        self.loop.run_forever()
-
-
-# By process, since a fork does not inherit the loop's thread.
-@cached({}, key=os.getpid, condition=threading.Condition())
-def _connections() -> _Connections:
-    return _Connections()
+def _session() -> aiohttp.ClientSession:
+    trust = ssl.create_default_context()
+    trust.load_verify_locations(certifi.where())
+    return aiohttp.ClientSession(
+        # With no limit here, no time spent waiting for a turn counts towards a deadline.
+        connector=aiohttp.TCPConnector(limit=0, ssl=trust),
+        cookie_jar=aiohttp.DummyCookieJar(),
+        timeout=aiohttp.ClientTimeout(),
+        max_field_size=_LONGEST_HEADER,
+    )

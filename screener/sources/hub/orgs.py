@@ -1,11 +1,11 @@
 """Finds checkpoints on the Hub: an org's repos, a repo's branches, a commit's folders."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 
 from screener.core.location import Location
 from screener.sources.discovery import Scan, is_wanted, matches, recorded_step
-from screener.sources.files import Folder
+from screener.sources.files import File, Folder
 from screener.sources.hub.api import RepoHead, head_of, models_of, refs_of, title_of
 from screener.sources.hub.repo_files import HubFolder
 from screener.sources.scanning import Scanner
@@ -99,3 +99,6 @@ class CommitScanner(Scanner):
 
     def _locate(self, folder: Folder, file: str | None) -> Location:
         return self._commit.locate(folder, file)
+
+    def _is_marked(self, folder: Folder, file: str | None, weights: Iterable[File]) -> bool:
+        return True  # A commit is atomic, though one upload may take several.

@@ -5,10 +5,11 @@ import re
 from collections.abc import Sequence
 from functools import partial
 
-from screener.core.errors import GoneError, NotFoundError, SourceUnavailableError
+from screener.core.errors import ChangedError, GoneError, NotFoundError, SourceUnavailableError
+from screener.sources.event_loop import run, together
 from screener.sources.files import Span
 from screener.sources.hub.addresses import Address
-from screener.sources.hub.client import client, run, together
+from screener.sources.hub.client import client
 from screener.sources.hub.replies import BlipError, Reply
 
 _LARGEST_KEPT_WHOLE = 64 << 20  # Above any tokenizer.
@@ -21,7 +22,9 @@ class RemoteBytes:
     It asks with no range, which the Hub would sign into an address that then serves no other.
     """
 
-    def __init__(self, url: str, size: int, subject: str) -> None:
+    def __init__(self, url: str, size: int, subject: str, xet_hash: str | None = None) -> None:
+        """``xet_hash`` pins a file that has no commit, as in a bucket."""
+        self._xet_hash = xet_hash
         self._url = url
         self._size = size
         self._subject = subject
@@ -84,6 +87,8 @@ class RemoteBytes:
     async def _resolve(self) -> Address:
         reply = await client().ask("HEAD", Address(self._url))
         reply.check(self._subject)
+        if self._xet_hash and reply.headers.get("X-Xet-Hash", self._xet_hash) != self._xet_hash:
+            raise ChangedError(f"{self._subject} was replaced while it was being read. Try again.")
         return reply.redirect or reply.address
 
     def _content(self, reply: Reply, start: int, stop: int) -> bytes:

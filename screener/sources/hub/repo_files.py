@@ -2,7 +2,6 @@
 
 import hashlib
 import threading
-from bisect import bisect_right
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -13,14 +12,12 @@ from huggingface_hub import constants
 
 from screener.core.errors import SourceUnavailableError
 from screener.sources.coverage import Coverage
-from screener.sources.files import File, Folder, Span
+from screener.sources.files import Folder, Span
 from screener.sources.hub.addresses import file_url
 from screener.sources.hub.api import Entry, tree_of
 from screener.sources.hub.ranges import RemoteBytes
-from screener.sources.local.disk import read_exactly
+from screener.sources.remote import RemoteFile
 
-_PART = 4 << 20  # Long enough that a round trip is a small share of its time.
-_BRIDGED_GAP = 2048  # Fewer bytes than another request and its reply's headers.
 _LARGEST_REMEMBERED = 1 << 20  # Llama 3's tokenizer_config.json has 50 kB.
 
 # An org's repos share most of their side files, and each read costs two requests of the quota.
@@ -28,7 +25,7 @@ _by_stamp: LRUCache[str, bytes] = LRUCache(4 << 20, getsizeof=len)
 _remembering = threading.Lock()
 
 
-class HubFile(File):
+class HubFile(RemoteFile):
     def __init__(self, repo: str, commit: str, entry: Entry, coverage: Coverage) -> None:
         self._repo = repo
         self.name = entry.path.rpartition("/")[2]
@@ -43,9 +40,6 @@ class HubFile(File):
     @cached_property
     def _remote(self) -> RemoteBytes:
         return RemoteBytes(file_url(self._repo, self._commit, self._inside), self.size, self._repo)
-
-    def read(self, start: int, stop: int) -> bytes:
-        return self.read_spans([(start, stop)])[0]
 
     def read_all(self, limit: int) -> bytes:
         """Checked against its published hash, since what is made of it is shared by that hash."""
@@ -76,26 +70,11 @@ class HubFile(File):
         folder = "--".join(["models", *self._repo.split("/")])
         return Path(constants.HF_HUB_CACHE, folder, "blobs", self.sha256) if self.sha256 else None
 
-    def read_spans(self, spans: Sequence[Span]) -> list[bytes]:
-        for start, stop in spans:
-            self.check_span(start, stop)
-        if self.path is not None:
-            return self._read_downloaded(self.path, spans)
-        parts = _plan(spans)
+    def _fetch(self, parts: Sequence[Span]) -> list[bytes]:
         fetched = self._remote.fetch(parts)
-        self._coverage.add(self._inside, [(0, self.size)] if self._remote.whole else parts)
-        starts = [start for start, _ in parts]
-        return [_cut(span, starts, fetched) for span in spans]
-
-    def _read_downloaded(self, path: Path, spans: Sequence[Span]) -> list[bytes]:
-        self._coverage.add(self._inside, spans)
-        try:
-            with path.open("rb", buffering=0) as copy:
-                return [read_exactly(copy.fileno(), *span) for span in spans]
-        except OSError as error:
-            raise SourceUnavailableError(
-                f"The download of {self.name} cannot be read: {error.strerror}. Try again."
-            ) from error
+        if self._remote.whole:
+            self._coverage.add(self._inside, [(0, self.size)])
+        return fetched
 
 
 @dataclass(eq=False, repr=False, slots=True)
@@ -127,27 +106,3 @@ class HubFolder(Folder):
         for name in filter(None, subfolder.split("/")):
             folder = folder.folders.get(name) if folder else None
         return folder
-
-
-def _plan(spans: Sequence[Span]) -> list[Span]:
-    """The requests that cover the spans: neighbours joined, and long stretches split."""
-    joined: list[list[int]] = []
-    for start, stop in sorted(span for span in spans if span[0] < span[1]):
-        if joined and start - joined[-1][1] <= _BRIDGED_GAP:
-            joined[-1][1] = max(joined[-1][1], stop)
-        else:
-            joined.append([start, stop])
-    return [
-        (at, min(at + _PART, stop)) for start, stop in joined for at in range(start, stop, _PART)
-    ]
-
-
-def _cut(span: Span, starts: list[int], fetched: list[bytes]) -> bytes:
-    start, stop = span
-    pieces = []
-    index = bisect_right(starts, start) - 1
-    while start < stop:
-        pieces.append(fetched[index][start - starts[index] : stop - starts[index]])
-        start += len(pieces[-1])
-        index += 1
-    return b"".join(pieces)

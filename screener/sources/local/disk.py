@@ -25,7 +25,7 @@ from screener.sources.steps import is_inside_run
 # For the whole process: half of the lowest usual limit on open files (256, on macOS).
 _SPARE_HANDLES = threading.BoundedSemaphore(128)
 _LARGEST_READ = 1 << 30  # One system call moves under 2 GiB.
-_LARGEST_HASHED = 64 << 20  # Above any tokenizer.
+LARGEST_HASHED = 64 << 20  # Above any tokenizer.
 _GONE = frozenset({errno.ENOENT, errno.ENOTDIR, errno.ESTALE, errno.ELOOP})
 
 
@@ -70,7 +70,7 @@ class LocalFile(File):
 
     @property
     def content_stamp(self) -> str:
-        if self.size <= _LARGEST_HASHED:
+        if self.size <= LARGEST_HASHED:
             with suppress(OSError, ScreenerError):  # Reported when it is read for its own sake.
                 return _content_hash(self.path, self.stamp, self.seal)
         return self.stamp
@@ -205,7 +205,7 @@ def _content_hash(path: Path, stamp: str, seal: tuple[int, int]) -> str:
     file = LocalFile(path, path.stat(), Coverage())
     if (file.stamp, file.seal) != (stamp, seal):
         raise ChangedError(f"{path} was written to after it was listed.")
-    return hashlib.sha256(file.read_all(_LARGEST_HASHED)).hexdigest()
+    return hashlib.sha256(file.read_all(LARGEST_HASHED)).hexdigest()
 
 
 def _status(entry: os.DirEntry[str]) -> os.stat_result | None:

@@ -1,0 +1,51 @@
+"""How a place in a bucket is spelled. Keys are taken as they are, with no percent-decoding."""
+
+import re
+from pathlib import PurePosixPath
+from urllib.parse import unquote
+
+from screener.core.errors import UsageError
+
+_SCHEME = re.compile(
+    r"(s3a?|gs|gcs|az)://|hf://buckets/|https://(huggingface|hf)\.co/buckets/", re.I
+)
+_URL = re.compile(
+    r"(?P<bucket>(?:s3|gs|az)://[\w$][\w.-]*|hf://buckets/\w[\w.-]*/\w[\w.-]*)(?:/(?P<key>.*))?",
+    re.A | re.S,
+)
+_HUB_PAGE = re.compile(r"^https://[^/]+/(buckets/[^/]+/[^/]+)(?:/tree(?=/|$))?")
+_SECRET = re.compile(r"://[^/]*:.*@|[?&](sig|x-amz-\w+|x-goog-\w+)=", re.I)
+_ALIASES = {"s3a": "s3", "gcs": "gs"}
+
+
+def is_bucket(target: str) -> bool:
+    return bool(_SCHEME.match(target))
+
+
+def split_url(target: str) -> tuple[str, PurePosixPath]:
+    """The bucket's own URL, and the absolute path inside it."""
+    if _SECRET.search(target):  # It is not repeated, since names are logged and stored.
+        raise UsageError("A bucket's URL holds a login or a signature. Put it in the environment.")
+    address = unquote(_HUB_PAGE.sub(r"hf://\1", target)) if _HUB_PAGE.match(target) else target
+    scheme, _, rest = address.partition("://")
+    parts = _URL.fullmatch(f"{_ALIASES.get(scheme.lower(), scheme.lower())}://{rest}")
+    if parts is None:
+        raise UsageError(
+            f"{target} names no bucket. Write s3://, gs:// or az://BUCKET/PATH, "
+            "or hf://buckets/OWNER/BUCKET/PATH."
+        )
+    if (key := (parts["key"] or "").rstrip("/")) and is_odd(key):
+        raise UsageError(f"{target} has {ODD}, so it cannot be read. Check the path.")
+    return parts["bucket"], PurePosixPath("/", key)
+
+
+def join_url(bucket: str, path: object) -> str:
+    return f"{bucket}{path}".removesuffix("/")
+
+
+ODD = "a doubled slash, a . or .. part, or a control character"
+
+
+def is_odd(key: str) -> bool:
+    """Whether it is a key that no folder could hold, and that obstore cannot ask for."""
+    return bool(re.search(r"(^|/)\.{0,2}(/|$)|[\x00-\x1f\x7f]", key))
