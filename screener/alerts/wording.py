@@ -141,7 +141,7 @@ def _way_back(incident: Snapshot) -> str:
     if left:
         return f"{left} (the latest good one that is left).{warning} {gone}."
     why = f"{gone}, and no other is left" if report.last_good else "No good checkpoint came before"
-    return f"{f'the base, {report.base}' if report.base else 'nothing'}. {why}."
+    return f"{f'{report.base} (the base)' if report.base else 'nothing'}. {why}."
 
 
 def _advice(finding: Finding, incident: Snapshot) -> str:

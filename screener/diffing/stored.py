@@ -25,7 +25,10 @@ class PassageChange(NamedTuple):
 def stored_diff(a: Result, b: Result) -> Diff:
     before, after = a.measurement, b.measurement
     changed = differences(before.description.settings, after.description.settings)
-    tensors = [TensorChange(*each) for each in tensor_distances(after, before).items()]
+    tensors = [
+        TensorChange(f"layers.{name}" if name[0].isdigit() else name, distance)
+        for name, distance in tensor_distances(after, before).items()
+    ]
     tensors.sort(key=lambda each: -1 if each.relative_change is None else each.relative_change)
     return Diff(
         a,
@@ -57,7 +60,7 @@ def passage_changes(a: Measurement, b: Measurement) -> list[PassageChange]:
         for label, before in a.readings.vectors[metric].items()
         if before > 0 and (after := b.readings.vectors.get(metric, {}).get(label)) is not None
     ]
-    return sorted(changes, key=lambda each: each.a - each.b)
+    return sorted(changes, key=lambda each: -each.b / each.a)
 
 
 def _losses(measurement: Measurement) -> Iterator[tuple[str, str]]:

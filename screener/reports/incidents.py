@@ -23,6 +23,7 @@ _FULL = [
 _CURVES = [
     Column("curve"),
     Column("trend", "oldest to newest"),
+    Column("base", number="#.4g"),
     Column("good", "last good", "#.4g"),
     Column("bad", "bad", "#.4g"),
     Column("better"),
@@ -94,7 +95,8 @@ def _print_story(dossier: Dossier, output: Format) -> None:
 def _print_evidence(dossier: Dossier, output: Format) -> None:
     if dossier.curves:
         print(end="\n" if output is Format.TABLE else "")
-        print_rows([_curve(dossier, c) for c in dossier.curves[:_MOST_CURVES]], _CURVES, output)
+        rows = [_curve(dossier, chart) for chart in dossier.curves[:_MOST_CURVES]]
+        print_rows(rows, [c for c in _CURVES if any(r[c.key] is not None for r in rows)], output)
     for checkpoint, answers in dossier.answers:
         print_note(f"How {checkpoint} answers", output, style="bold", gap=True)
         for line in answers.splitlines():
@@ -129,6 +131,7 @@ def _curve(dossier: Dossier, chart: Chart) -> Row:
     return {
         "curve": chart.title,
         "trend": "".join(bars),
+        "base": next((mark.at for mark in chart.y_marks), None),
         "good": at.get(report.last_good or ""),
         "bad": at.get(report.checkpoint or ""),
         "better": chart.better,

@@ -39,12 +39,13 @@ class _RunCard(NamedTuple):
 def render_leaderboard(board: Leaderboard) -> str:
     results = [standing.result for standing in board.standings]
     flagged = [Trouble.of_result(result) for result in results if result.verdict is not Verdict.OK]
+    advice = {each.run: each for each in board.recommendations}
     is_cut = len(board.runs) == MAX_CHARTED_RUNS
     return render(
         "leaderboard.html",
         counts=_count([result.verdict for result in results]),
         troubles=gravest_first(flagged),
-        runs=_cards(board.runs, board.recommendations),
+        runs=[_card(each, advice.get(each.run.run)) for each in board.runs],
         omitted=f"At most {MAX_CHARTED_RUNS} runs are charted." if is_cut else "",
         bases=(),
         **_board_view(board),
@@ -67,7 +68,10 @@ def render_store(
         over = [i for i in incidents.listed(connection) if i.key in keys and not i.is_open]
         past = [Trouble.of(connection, each) for each in over[::-1][:_MOST_PAST_INCIDENTS]]
         sources = [] if runs else watched.statuses(connection)
-    advice = [stored_recommendation(database, run.run_key, domain) for run, _ in stored.charted]
+    cards = [
+        _card(each, stored_recommendation(database, each.run.run_key, domain))
+        for each in stored.charted
+    ]
     bases = {run.latest_id for run in stored.runs if run.owner.startswith("base ") and not runs}
     return render(
         "store.html",
@@ -77,7 +81,7 @@ def render_store(
         troubles=[trouble.checked_on_disk() for trouble in troubles],
         past=past,
         sources=sources,
-        runs=_cards(stored.charted, [*filter(None, advice)]),
+        runs=cards,
         omitted=stored.omitted,
         bases=bases,
         **_board_view(board),
@@ -116,17 +120,10 @@ def _count(verdicts: Sequence[Verdict]) -> list[tuple[Verdict, int]]:
     return [(verdict, counts[verdict]) for verdict in _WORST_FIRST if counts[verdict]]
 
 
-def _cards(runs: Sequence[RunHistory], advice: Sequence[Recommendation]) -> list[_RunCard]:
-    by_run = {each.run: each for each in advice}
-    return [
-        _RunCard(
-            run,
-            history.entries,
-            charts.trends(history, run.first_bad and run.last_good),
-            by_run.get(run.run),
-        )
-        for run, history in runs
-    ]
+def _card(charted: RunHistory, recommendation: Recommendation | None) -> _RunCard:
+    run, history = charted
+    curves = charts.trends(history, run.first_bad and run.last_good)
+    return _RunCard(run, history.entries, curves, recommendation)
 
 
 def _board_view(board: Leaderboard) -> dict[str, Any]:
