@@ -6,6 +6,7 @@ metadata:
 data:
   screener.yaml: |
     listen: 0.0.0.0:9184
+    page_url: http://localhost:9184  # alerts link here: a port-forward, or your ingress
     log_format: json
     resources: {threads: 4, memory: 12GB, download_cap: 50GB}
     watch:

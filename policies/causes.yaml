@@ -179,7 +179,7 @@ rules:
     unless: [settings_broke_model]
     message: "The model computes differently: {evidence.changed_arithmetic}."
     causes: The config was edited, or written by a converter or a library that dropped a key.
-    advice: Put the setting back. If it is meant, set the param accept_step to where it began.
+    advice: Put the setting back. If it is meant, accept its incident, or set the param accept_step.
 
   - name: tokenizer_drift
     severity: warning

@@ -11,7 +11,7 @@ from screener.judge.patterns import tensor_distances
 from screener.measure.measurement import Measurement
 
 _LOSS = "bits_per_byte_"
-_SKETCHED = "The tensors' changes are estimated from stored sketches, to within about a quarter."
+_SKETCHED = "The tensors' changes are estimates from stored sketches, often off by a quarter."
 
 
 class PassageChange(NamedTuple):

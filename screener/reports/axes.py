@@ -1,7 +1,7 @@
 """Maps values to a chart's coordinates, with round ticks."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 _TICKS_WANTED = 4
@@ -20,6 +20,10 @@ class Axis:
         if self.logarithmic:
             return math.log(value / self.low) / math.log(self.high / self.low)
         return (value - self.low) / (self.high - self.low)
+
+    def onto(self, start: float, end: float) -> Callable[[float], float]:
+        """Places a value between two coordinates. One that is off the axis goes to its end."""
+        return lambda value: round(start + min(max(self.share(value), 0), 1) * (end - start), 1)
 
     def label(self, tick: float) -> str:
         """Short enough to stand beside its neighbours: 0.25, 4096, 150k, 15M."""

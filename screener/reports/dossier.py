@@ -81,7 +81,7 @@ def _with_evidence(
     answers = [
         (result.checkpoint, reading.evidence)
         for result in (bad, *before)
-        if (reading := result.measurement.readings.values.get(SAMPLE_ANSWERS))
+        if (reading := result.measurement.readings.values.get(SAMPLE_ANSWERS)) and reading.evidence
     ]
     if reason := _why_not_compared(bad, before):
         return replace(dossier, answers=answers, no_diff=reason)

@@ -85,7 +85,7 @@ def test_the_page_works_offline_sorts_and_keeps_names_as_text(database, cli, vis
     assert bad["x"] > good["x"] == pytest.approx(marked, abs=5)
     assert bad["y"] > good["y"]
     assert "higher is better" in chart.inner_text()
-    assert column(page, ".run .legend", "span") == ["Across: step", "ok", "critical", "last good"]
+    assert column(page, ".run .legend", "span") == ["By step", "ok", "critical", "last good"]
 
     page.get_by_text("Embedding geometry").click()
     assert page.locator("#histograms figure").count() == 4
