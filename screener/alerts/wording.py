@@ -78,7 +78,7 @@ def guidance(incident: Snapshot) -> Iterator[Section]:
         yield _section("Go back to", _way_back(incident))
     if report.bad_checkpoints > 1:
         yield _section("Bad checkpoints", _span(report))
-    advice = (_advice(finding, incident) for finding in report.findings)
+    advice = (advice_for(each, report.last_good, incident.go_back_to) for each in report.findings)
     if not report.recovered_at and (first := next(filter(None, advice), None)):
         yield _section("What to try", first)
 
@@ -140,15 +140,14 @@ def _way_back(incident: Snapshot) -> str:
     gone = f"The last good checkpoint, {report.last_good}, is gone"
     if left:
         return f"{left} (the latest good one that is left).{warning} {gone}."
-    why = f"{gone}, and no other is left" if report.last_good else "No good checkpoint came before"
+    why = f"{gone}, and no other is left" if report.last_good else "No good checkpoint was seen"
     return f"{f'{report.base} (the base)' if report.base else 'nothing'}. {why}."
 
 
-def _advice(finding: Finding, incident: Snapshot) -> str:
+def advice_for(finding: Finding, last_good: str | None, left: str | None) -> str:
     """A rule's advice takes it for granted that the last good checkpoint is there."""
-    if left := incident.go_back_to:
-        is_last_good = left == incident.report.last_good
-        return finding.advice if is_last_good else finding.advice.replace(_LAST_GOOD, left)
+    if left:
+        return finding.advice if left == last_good else finding.advice.replace(_LAST_GOOD, left)
     advice = re.sub(f"Resume (again )?from {_LAST_GOOD}", "Start again", finding.advice)
     return " ".join(each for each in re.split(r"(?<=\.) ", advice) if _LAST_GOOD not in each)
 

@@ -76,7 +76,8 @@ def _with_evidence(
     curves = charts.trends(history, report.last_good, first=named)
     dossier = replace(dossier, run_key=incident.key, curves=curves)
     good = overview.last_good_id(connection, incident.run, report.last_good)
-    ids = [*filter(None, [good or (history.base and history.base.id)]), focus]
+    start = good or (history.base.id if history.base else None)
+    ids = [start, focus] if start else [focus]
     *before, bad = [entry.result for entry in read(connection, ids, signed=ids)]
     answers = [
         (result.checkpoint, reading.evidence)

@@ -5,6 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any
 
+from screener.alerts.wording import advice_for
 from screener.core.depth import Depth
 from screener.core.text import name_some
 from screener.core.verdicts import Severity, Verdict
@@ -115,8 +116,8 @@ def print_findings(result: Result, output: Format, *, spaced: bool) -> None:
         print_note(headline, output, indent=2, style=finding.severity.replace("notice", ""))
         if finding.causes and finding.severity is not Severity.NOTICE:
             print_note(f"Likely causes: {finding.causes}", output, indent=4)
-        if finding.advice:
-            print_note(f"Try: {finding.advice}", output, indent=4)
+        if advice := advice_for(finding, result.last_good, left=result.last_good):
+            print_note(f"Try: {advice}", output, indent=4)
     if result.last_good and result.verdict is not Verdict.OK:
         print_note(f"Last good checkpoint: {result.last_good}", output, indent=2)
 

@@ -351,6 +351,7 @@ def test_any_text_fits_slacks_limits_after_escaping(piece, repeats, count):
     report = Report(findings, text, 1, 2, text, text, text, text)
     incident = Snapshot(1, "run", text, Severity.CRITICAL, True, report)
     event = Event("opened" if count == 1 else "digest", text, (incident,) * count)
+    event = replace(event, page_url="https://lab.test")
     payload = slack_layout.rich_payload(event, compose(event))
     assert payload_error(payload) is None
     assert len(payload["text"]) <= 4000

@@ -191,7 +191,7 @@ def test_it_says_when_there_is_no_good_checkpoint_or_it_is_gone(database, visit,
     shutil.rmtree("sft/checkpoint-1")
     assert re.match(r"nothing.* is gone, and no other is left. Start again at a lower", advice())
     save(database, [(1, NAN)], "never good")
-    assert advice().startswith("nothing. No good checkpoint came before.")
+    assert advice().startswith("nothing. No good checkpoint was seen.")
     assert "last good" not in advice()
 
 
