@@ -81,6 +81,8 @@ def test_rows_with_no_good_answer_are_passed_over(tmp_path):
         {"messages": ASKED},
         {"messages": [*ASKED, call]},
         {"instruction": Q, "output": " "},
+        {"prompt": None, "completion": A},
+        {"conversations": [HUMAN | {"value": ""}, GPT]},
         {"prompt": Q, "chosen": A, "rejected": A},
         {"prompt": Q, "chosen": A, "rejected": None},
         {"messages": ASKED + GOOD},

@@ -33,7 +33,15 @@ def holds_conversation(row: Row) -> bool:
 
 
 def conversation_in(row: Row) -> Conversation | None:
-    """None if it has no answer to score: a blank one, a tool call, or one marked as bad."""
+    """None if it has nothing to score: a blank on either side, a tool call, or a bad answer."""
+    if found := _conversation(row):
+        asked = found.prompt if isinstance(found.prompt, str) else found.prompt[-1].text
+        if asked.strip() and found.answer and found.rejected != "":
+            return found
+    return None
+
+
+def _conversation(row: Row) -> Conversation | None:
     cells = _Cells(row, {name.casefold(): value for name, value in row.values.items()})
     if "completion" in cells.values and cells.values.get("label") in _UNWANTED:
         return None

@@ -71,7 +71,7 @@ def _frames(
     waiting = list(prompts)
     for in_parts, folded in product((False, True), repeat=2):
         tried = {p: _fold_system(p) if folded else p for p in waiting if not folded or _system(p)}
-        requests = [given | each for p in tried.values() for each in _requests(p, in_parts)]
+        requests = [{**given, **each} for p in tried.values() for each in _requests(p, in_parts)]
         texts = render(source, requests) if requests else []
         for prompt, asked, answered in zip(tried, texts[::2], texts[1::2], strict=True):
             frame = _frame(prompt, asked, answered)

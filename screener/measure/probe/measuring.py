@@ -32,6 +32,8 @@ _STATE_METRICS = (
 _MAX_UNKNOWN_SHARE = 0.05
 # Of the other text's tokens. With their rendering, conversations then add under 30% to the time.
 _INCIDENTAL_SHARE = 0.25
+# Some templates write pages of their own. Three of these and their answers fit the least budget.
+_LONGEST_INCIDENTAL_PROMPT = 110
 
 
 def measure(
@@ -97,7 +99,8 @@ def _encode(model: LanguageModel, domain: str, text: ReferenceText) -> Sequence[
         return NO_TEMPLATE
     if text.conversations:
         try:
-            passages = encode_turns(model, text.conversations)
+            longest = _LONGEST_INCIDENTAL_PROMPT if text.incidental else model.context_length
+            passages = encode_turns(model, text.conversations, longest)
         except UnsupportedError as error:
             return f"the {domain} conversations cannot be read: {error}"
     else:

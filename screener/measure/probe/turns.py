@@ -7,7 +7,7 @@ from screener.core.conversations import Conversation, shared_length
 from screener.core.errors import UnsupportedError
 from screener.measure.chat.sandbox import Refusal
 from screener.measure.chat.template import Frame
-from screener.measure.probe.model import LanguageModel
+from screener.measure.probe.model import MAX_CONTEXT, LanguageModel
 from screener.measure.probe.passages import Passage, Window, start_tokens
 from screener.measure.probe.reference import passage_id
 
@@ -24,7 +24,9 @@ class Turn(Window):
     """Empty if the turn's end is not scored."""
 
 
-def encode_turns(model: LanguageModel, conversations: Sequence[Conversation]) -> list[Passage]:
+def encode_turns(
+    model: LanguageModel, conversations: Sequence[Conversation], longest_prompt: int = MAX_CONTEXT
+) -> list[Passage]:
     """A passage's windows are its answer's and any rejected one's, or none if it cannot be read."""
     frames = _frames(model, conversations)
     refusals = [frame.reason for frame in frames if isinstance(frame, Refusal)]
@@ -34,7 +36,8 @@ def encode_turns(model: LanguageModel, conversations: Sequence[Conversation]) ->
     for each, frame in zip(conversations, frames, strict=True):
         turns: tuple[Turn, ...] = ()
         if isinstance(frame, Frame):
-            found = [_turn(model, each, frame, a) for a in (each.answer, each.rejected) if a]
+            answers = filter(None, (each.answer, each.rejected))
+            found = [_turn(model, each, frame, answer, longest_prompt) for answer in answers]
             turns = tuple(filter(None, found)) if all(found) else ()
         size = turns[0].answer_bytes if turns else 0
         passages.append(Passage(passage_id(each.transcript), turns, size))
@@ -51,7 +54,7 @@ def _frames(model: LanguageModel, conversations: Sequence[Conversation]) -> list
 
 
 def _turn(
-    model: LanguageModel, conversation: Conversation, frame: Frame, answer: str
+    model: LanguageModel, conversation: Conversation, frame: Frame, answer: str, longest_prompt: int
 ) -> Turn | None:
     """The parts are encoded together, as a trainer does: a token may straddle two of them."""
     tokenizer = model.tokenizer
@@ -80,7 +83,7 @@ def _turn(
     if len(reply) + len(ending) > (most := max(room // 2, room - len(prompt))):
         reply, ending, stops = reply[:most], [], frozenset()
         size = len(str(tokenizer.decode(reply, clean_up_tokenization_spaces=False)).encode())
-    if (excess := len(prompt) + len(reply) + len(ending) - room) > 0:
+    if (excess := len(prompt) - min(longest_prompt, room - len(reply) - len(ending))) > 0:
         opening = (len(prompt) - excess) // 4  # The template's markers lie at both ends.
         del prompt[opening : opening + excess]
     if not (prompt and reply and size):

@@ -73,10 +73,12 @@ def test_a_space_before_the_marker_is_on_the_way_to_stopping(tmp_path):
     assert found == pytest.approx(statistics.median(chances), rel=1e-4)
 
 
-def test_conversations_leave_other_values_alone_and_add_a_quarter_at_most(folder, tmp_path):
-    reference = BUILT_IN | {"prose": BUILT_IN["prose"].first(16)}
+@pytest.mark.parametrize("preamble", ["", "Mind your manners. " * 100], ids=["plain", "wordy"])
+def test_conversations_leave_other_values_alone_and_add_a_quarter_at_most(tmp_path, preamble):
+    folder = save_chat(tmp_path / "chat", preamble + CHATML)
+    reference = BUILT_IN | {"prose": BUILT_IN["prose"].first(20)}
     del reference["math"], reference["code"]
-    chat, plain = probe(folder, reference), probe(save_chat(tmp_path, None), reference)
+    chat, plain = probe(folder, reference), probe(save_chat(tmp_path / "plain", None), reference)
     assert 1.15 < chat.get("probe_tokens") / plain.get("probe_tokens") <= 1.25
     for name in ("bits_per_byte_prose", "hidden_dispersion", "context_gain"):
         assert chat.values[name].basis == plain.values[name].basis
