@@ -3,12 +3,11 @@ BIN := .venv/bin
 PIP := $(BIN)/pip install --quiet --constraint constraints.txt
 INSTALLED := .venv/installed
 DEV_TOOLS := .venv/installed-dev
-MODELS := distilbert/distilgpt2 openai-community/gpt2
 
 .PHONY: run test lint install
 
 run: $(INSTALLED)
-	@$(BIN)/screener check $(MODELS)
+	@$(BIN)/screener demo
 
 test: $(DEV_TOOLS)
 	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)

@@ -41,7 +41,6 @@ def build_app(wanted: str | None = None) -> typer.Typer:
     app = typer.Typer(
         callback=_root,
         no_args_is_help=True,
-        add_completion=False,
         rich_markup_mode=None,
         pretty_exceptions_enable=False,
     )

@@ -48,7 +48,11 @@ PolicyOption = Annotated[
     list[str] | None,
     Option("--policy", metavar="FILE", help="A policy file or built-in pack. Repeat to layer."),
 ]
-_DEVICE = Option("--device", help="auto (a GPU only if it is idle), cpu, mps, cuda or cuda:N.")
+_DEVICE = Option(
+    "--device",
+    help="auto (a GPU only if it is idle), cpu, mps, cuda or cuda:N.",
+    autocompletion=lambda: ["auto", "cpu", "cuda", "mps"],
+)
 DeviceOption = Annotated[str, _DEVICE]
 BaseOption = Annotated[
     str | None,

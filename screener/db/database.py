@@ -17,6 +17,7 @@ from filelock import FileLock, Timeout
 
 from screener.core.clock import Clock
 from screener.core.errors import StoreError, UsageError
+from screener.core.paths import nearest_path
 from screener.db import drafts, failures, files, journal, migrations
 from screener.db.engine import Engine, Session
 
@@ -69,8 +70,9 @@ class Database:
             return
         if files.beside(self.path, files.BACKUP).exists():
             raise failures.damaged(self.path) if self.path.exists() else _only_a_backup(self.path)
+        hint = nearest_path(self.path, suffix=self.path.suffix)
         raise UsageError(
-            f"There is no database at {self.path}. Screen something first, or pass --db."
+            f"There is no database at {self.path}.{hint} Screen something first, or pass --db."
         )
 
     @contextmanager

@@ -14,6 +14,7 @@ from typing import Any
 from screener.core.errors import UsageError
 from screener.core.json_limits import parse_json
 from screener.core.location import Location
+from screener.core.paths import nearest_path
 from screener.core.text import did_you_mean, name_some
 from screener.core.userfiles.documents import read_bytes
 from screener.core.userfiles.quantities import parse_number
@@ -72,7 +73,8 @@ def _endings(location: Location) -> list[str]:
 def load_scores(path: Path, wanted: str | None = None) -> Scores:
     """``wanted`` is a table's column, or the harness's ``task`` or ``task/metric``."""
     if not path.exists():
-        raise UsageError(f"There is no file or folder {path}. Check the path of the scores.")
+        hint = nearest_path(path) or " Check the path of the scores."
+        raise UsageError(f"There is no file or folder {path}.{hint}")
     if path.is_dir():
         files = {file for pattern in _HARNESS_FILES for file in path.rglob(pattern)}
         return _from_harness(path, sorted(files), wanted)

@@ -20,11 +20,15 @@ def print_metrics(output: Format) -> None:
     print_rows(rows, [Column(key) for key in ("metric", "depth", "better", "meaning")], output)
 
 
+def terms(policy: Policy) -> list[str]:
+    rules, metrics = (r.name for r in policy.rules), (m.name for m in catalog.expand())
+    return sorted({*rules, *metrics, *policy.params})
+
+
 def print_term(name: str, policy: Policy, output: Format) -> None:
     entries = list(_entries(name, policy))
     if not entries:
-        known = [*(term.name for term in (*policy.rules, *catalog.expand())), *policy.params]
-        hint = did_you_mean(name, known) or " `screener policy check` lists the rules."
+        hint = did_you_mean(name, terms(policy)) or " `screener policy check` lists the rules."
         raise UsageError(f"There is no rule, metric or param {name!r}.{hint}")
     if output is not Format.TABLE:
         keys = dict.fromkeys(key for entry in entries for key in entry)

@@ -10,6 +10,7 @@ from screener.core.depth import Depth
 from screener.core.text import name_some
 from screener.core.verdicts import Severity, Verdict
 from screener.judge.judgement import Result
+from screener.judge.summary import in_plain_words, was_run
 from screener.measure.metrics import catalog
 from screener.reports.formats import Format
 from screener.reports.tables import Column, print_json, print_note, print_rows
@@ -20,6 +21,16 @@ _BLIND_SPOTS = {
     Depth.SAMPLE: "Only a sample of the embeddings was read: loss, collapse and the other tensors",
     Depth.EMBEDDINGS: "Only the embeddings were read: loss, collapse and the other tensors",
     Depth.WEIGHTS: "There was no forward pass: loss and collapse",
+}
+_ALONE = "no earlier checkpoint, and no base"
+# By a heading's last word.
+_MEANINGS = {
+    "bpb": "bpb: loss in bits per byte; lower is better.",
+    "sees": "sees: the smallest change in it that would show.",
+    "disp.": "disp.: how far apart the hidden states lie.",
+    "ε": "ε: how much the token vectors overlap.",
+    "gap": "gap: how far a domain's tokens stand apart.",
+    "cap.": "cap.: the directions that the vectors have room for.",
 }
 
 
@@ -32,11 +43,26 @@ def print_results(results: Sequence[Result], output: Format, domain: str | None 
                 print_note(f"{result.checkpoint}: {result.measurement.unreadable}", output)
         return
     if readable := [result for result in results if result.verdict is not Verdict.UNREADABLE]:
-        columns = [Column("checkpoint"), Column("verdict"), *_metric_columns(readable, domain)]
-        print_rows([flat_row(result) for result in results], columns, output)
+        print_table(results, output, domain)
     for result in results:
         print_findings(result, output, spaced=bool(readable))
     print_unchecked(readable, output)
+
+
+def print_table(results: Sequence[Result], output: Format, domain: str | None = None) -> None:
+    """Whether each works and why, beside its figures, and then what those mean."""
+    figures = _metric_columns(results, domain)
+    rows = [_for_people(result) | {"why": in_plain_words(result)} for result in results]
+    columns = [Column("checkpoint"), Column("verdict"), *figures]
+    print_rows(rows, columns, output, caption=Column("why", "does it work?"))
+    meanings = (_MEANINGS.get(column.heading.split()[-1]) for column in figures)
+    if legend := " ".join(filter(None, meanings)):
+        print_note(legend, output, style="dim", gap=True)
+
+
+def _for_people(result: Result) -> dict[str, Any]:
+    unchecked = result.verdict is Verdict.OK and not was_run(result)
+    return flat_row(result) | ({"verdict": "unchecked"} if unchecked else {})
 
 
 def print_history(results: Sequence[Result], output: Format, domain: str | None = None) -> None:
@@ -48,7 +74,7 @@ def print_history(results: Sequence[Result], output: Format, domain: str | None 
     for result in results:
         runs[result.measurement.location.run_key].append(result)
     for index, run in enumerate(runs.values()):
-        rows = [flat_row(result) | {"checkpoint": _within_run(result)} for result in run]
+        rows = [_for_people(result) | {"checkpoint": _within_run(result)} for result in run]
         columns = [Column("checkpoint"), Column("depth"), Column("verdict")]
         columns += [c for c in _metric_columns(run, domain) if c.key not in _CLASS_KEYS]
         if index and output is Format.TABLE:
@@ -94,9 +120,11 @@ def _metric_columns(results: Sequence[Result], domain: str | None) -> list[Colum
         Column(f"gap_{gap}", f"{gap} gap", ".3f"),
     ]
     if "hidden_dispersion" in measured:
-        columns.append(Column("hidden_dispersion", "disp.", ".3f"))
-        columns.append(Column(f"bits_per_byte_{text}", f"{text} bpb", ".3f"))
-        columns.append(Column(f"bits_per_byte_{text}_seen", "sees", ".1%"))
+        columns[:0] = [
+            Column(f"bits_per_byte_{text}", f"{text} bpb", ".3f"),
+            Column(f"bits_per_byte_{text}_seen", "sees", ".1%"),
+            Column("hidden_dispersion", "disp.", ".3f"),
+        ]
     else:
         columns.append(Column("output_epsilon_centered", "centered ε", ".3f"))
         columns.append(Column(f"{matrix}_capacity_log10", "log10 cap.", ".1f"))
@@ -149,11 +177,24 @@ def _notes_on(result: Result, rules: bool) -> list[str]:
     by_reason, undecided = defaultdict(list), defaultdict(list)
     for name, reason in result.unchecked.items():
         metric = catalog.lookup(name)
-        if metric and not reason.startswith("needs depth") and "capacity" not in name:
+        if (
+            metric
+            and not reason.startswith(("needs depth", "does not apply"))
+            and "capacity" not in name
+        ):
             by_reason[reason].append(name)
     for rule, reason in result.undecided.items():
         if rules and "needs depth" not in reason:
             undecided[reason.rpartition(": ")[2]].append(rule)
+    if _ALONE in undecided:
+        others = (
+            why for why in list(undecided) if why == "no base" or why.startswith("no earlier")
+        )
+        count = sum(len(undecided.pop(why)) for why in others)
+        notes.append(
+            f"Judged alone, so {count} rules for a model that has got worse could not apply. "
+            "Pass --base, or its run's folder."
+        )
     notes += [f"Unchecked ({why}): {name_some(names, 3)}." for why, names in by_reason.items()]
     notes += [f"Not judged ({why}): {name_some(names, 4)}." for why, names in undecided.items()]
     return notes

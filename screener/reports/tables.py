@@ -54,11 +54,17 @@ def print_rows(
     *,
     title: str | None = None,
     aside: bool = False,
+    caption: Column | None = None,
 ) -> None:
     """JSON gets each row whole; the other formats get these columns.
 
     An aside is a second table for people, which goes to stderr when stdout is for a program.
+    A caption is a sentence on each row: the last column, or a line beneath if that does not fit.
     """
+    if caption and output is Format.TABLE:
+        _print_captioned(rows, columns, caption)
+        return
+    columns = [*columns, caption] if caption else columns
     match output:
         case Format.JSON | Format.CSV if aside:
             _print_table(rows, columns, title, output)
@@ -117,6 +123,23 @@ def _print_table(
     for line, cell in zip(cells, broken, strict=True):
         line[widest] = cell
     console.print(_grid(columns, tall, cells))
+
+
+def _print_captioned(rows: Sequence[Row], columns: Sequence[Column], caption: Column) -> None:
+    console, every = Console(), [*columns, caption]
+    lines = [[printable(c.heading) for c in every], *([c.show(row) for c in every] for row in rows)]
+    if _overflow(lines, console.width) <= 0:
+        console.print(_unwrapped(every, lines), soft_wrap=True)
+        return
+    lines = [line[:-1] for line in lines]
+    if _overflow(lines, console.width) <= 0:
+        drawn, height = list(_unwrapped(columns, lines).split()), 1
+    else:
+        drawn, height = _stacked(columns, lines, 0), 2
+    console.print(*drawn[: height + 1], sep="\n", soft_wrap=True)
+    for row, at in zip(rows, range(height + 1, len(drawn), height), strict=True):
+        console.print(*drawn[at : at + height], sep="\n", soft_wrap=True)
+        print_note(caption.show(row), Format.TABLE, indent=2)
 
 
 def _unwrapped(columns: Sequence[Column], lines: Sequence[Line]) -> Text:

@@ -1,6 +1,5 @@
 """Turns what a user typed into the checkpoints that it names."""
 
-import os
 from pathlib import Path
 
 from screener.core.errors import (
@@ -11,7 +10,8 @@ from screener.core.errors import (
     UsageError,
 )
 from screener.core.location import Location
-from screener.core.text import did_you_mean, name_some
+from screener.core.paths import nearest_path
+from screener.core.text import name_some
 from screener.sources.hub.names import hub_only
 from screener.sources.table import source_of
 
@@ -47,27 +47,16 @@ def _find(target: str, whole_run: bool) -> list[Location]:
         )
     missing = f"There is no file or folder {target}"
     if (repo := hub_only(target)) is None:
-        raise NotFoundError(f"{missing}.{_nearest(target) or ' Check the path.'}")
+        raise NotFoundError(f"{missing}.{nearest_path(target) or ' Check the path.'}")
     try:
         return _find(repo, whole_run)
     # Every mistyped path ends up here, where a mirror may refuse it and a node have no network.
     except (NotFoundError, AccessDeniedError, SourceUnavailableError) as error:
         if "@" in target or ":" in target or getattr(error, "retry_after", None):
             raise
-        hint = _nearest(target)
+        hint = nearest_path(target)
         if hint and isinstance(error, NotFoundError):
             raise NotFoundError(f"{missing}, nor a Hub repo of that name.{hint}") from error
         if isinstance(error, AccessDeniedError) and not (hint or Path(target).parent.exists()):
             raise
         raise type(error)(f"{missing}.{hint} {error}") from error
-
-
-def _nearest(target: str) -> str:
-    """Suggests a correction for the first part of the path that does not exist."""
-    wrong = Path(os.path.expanduser(target))  # noqa: PTH111
-    try:
-        while not wrong.parent.exists() and wrong.parent != wrong:
-            wrong = wrong.parent
-        return did_you_mean(wrong.name, (each.name for each in wrong.parent.iterdir()))
-    except OSError:
-        return ""

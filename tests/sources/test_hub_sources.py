@@ -93,7 +93,9 @@ def test_renamed_deleted_and_mistyped(hub, tmp_path):
 def test_a_mistyped_path_gets_its_hint_where_a_mirror_refuses_unknown_repos(hub, tmp_path):
     hub.mirror = True
     (tmp_path / "runs/sft").mkdir(parents=True)
-    with pytest.raises(errors.UnreadableError, match=r"no file or folder.*Did you mean 'sft'.*403"):
+    with pytest.raises(
+        errors.UnreadableError, match=r"no file or folder.*Did you mean 'runs/sft'.*403"
+    ):
         resolve("runs/sfft")
     with pytest.raises(errors.AccessDeniedError, match=r"^The Hub refused org/unknown"):
         resolve("org/unknown")

@@ -6,9 +6,19 @@ from screener.cli import options
 from screener.reports.formats import Format
 
 
+def _names() -> list[str]:
+    from screener.judge.rules.policy import load_policy
+    from screener.reports.glossary import terms
+
+    return terms(load_policy())
+
+
 def explain(
     name: Annotated[
-        str | None, typer.Argument(help="A rule, a metric or a param. Default: list the metrics.")
+        str | None,
+        typer.Argument(
+            help="A rule, a metric or a param. Default: list the metrics.", autocompletion=_names
+        ),
     ] = None,
     layers: options.PolicyOption = None,
     output: options.FormatOption = Format.TABLE,

@@ -9,6 +9,7 @@ from typing import Any
 import yaml
 
 from screener.core.errors import UsageError
+from screener.core.paths import nearest_path
 from screener.core.userfiles.yaml_loader import parse_yaml
 
 ENCODING = "utf-8-sig"
@@ -27,7 +28,8 @@ def explain_read_errors(path: Path) -> Iterator[None]:
     except UnicodeDecodeError as error:
         raise UsageError(f"{path} is not UTF-8 text. Save it as UTF-8.") from error
     except OSError as error:
-        raise UsageError(f"Cannot read {path}: {error.strerror}. Check the path.") from error
+        hint = nearest_path(path) or " Check the path."
+        raise UsageError(f"Cannot read {path}: {error.strerror}.{hint}") from error
 
 
 def read_bytes(path: Path, limit: int) -> bytes:

@@ -11,6 +11,7 @@ from typing import Any
 import yaml
 
 from screener.core.errors import UsageError
+from screener.core.paths import nearest_path
 from screener.core.text import did_you_mean
 from screener.core.userfiles.documents import read_yaml
 from screener.core.verdicts import Severity
@@ -63,8 +64,9 @@ def find_pack(source: str, folder: Path) -> Path:
         return PACKS / f"{source}.yaml"
     path = folder / Path(source).expanduser()
     if not path.exists():
+        hint = did_you_mean(source, built_in_packs()) or nearest_path(path)
         raise UsageError(
-            f"There is no policy file {path}.{did_you_mean(source, built_in_packs())} "
+            f"There is no policy file {path}.{hint} "
             f"Give a path, or a built-in pack: {', '.join(built_in_packs())}."
         )
     return path

@@ -7,6 +7,7 @@ from pathlib import Path
 
 from screener.core.errors import NotFoundError
 from screener.core.location import Location
+from screener.core.paths import nearest_path
 from screener.sources.conventions import (
     checkpoints_in,
     is_part,
@@ -74,9 +75,8 @@ class DirectoryScanner(Scanner):
         try:
             top.path.stat()
         except FileNotFoundError as error:
-            raise NotFoundError(
-                f"There is no folder {top.name}. Check the path, and that its disk is mounted."
-            ) from error
+            hint = nearest_path(top.name) or " Check the path, and that its disk is mounted."
+            raise NotFoundError(f"There is no folder {top.name}.{hint}") from error
         except OSError as error:
             raise explain(error, top.name) from error
         self._followed = {Path(os.path.realpath(top.path))}

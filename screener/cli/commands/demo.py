@@ -1,0 +1,21 @@
+from pathlib import Path
+from typing import Annotated
+
+from typer import Option
+
+from screener.core.settings import at_home
+
+
+def demo(
+    folder: Annotated[
+        Path, Option("--dir", metavar="PATH", help="Where the run and its results go.")
+    ] = Path("screener-demo"),
+    model: Annotated[
+        str, Option(metavar="REPO|PATH", help="The small model to tune.")
+    ] = "distilbert/distilgpt2",
+) -> None:
+    """Watch a short real run go wrong, and see its alert, diff and page."""
+    from screener.demo.tour import give_tour
+
+    local = at_home(model)
+    give_tour(str(local.resolve()) if local.exists() else model, at_home(folder))

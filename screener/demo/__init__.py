@@ -1,0 +1,1 @@
+"""`screener demo`: a short real run that goes wrong, under watch."""

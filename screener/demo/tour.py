@@ -1,0 +1,122 @@
+"""Watches the run with the real daemon, then shows the table, the diff and the page."""
+
+import os
+import shlex
+import shutil
+from concurrent.futures import wait
+from contextlib import chdir, closing
+from pathlib import Path
+
+from screener import api
+from screener.core.errors import ScreenerError, UsageError
+from screener.core.verdicts import Verdict
+from screener.daemon import background
+from screener.daemon.config import DEFAULT_PATH, load_config
+from screener.daemon.daemon import Daemon
+from screener.db import incidents, outbox, results, watched
+from screener.db.database import Database
+from screener.judge.judgement import Result
+from screener.judge.summary import in_plain_words
+from screener.reports import page
+from screener.reports.diff import print_diff
+from screener.reports.dossier import read_dossier
+from screener.reports.formats import Format
+from screener.reports.results import print_table
+from screener.reports.tables import print_note
+
+_BASE, _RUN, _MARKER = Path("base"), Path("runs/tune"), ".screener-demo"
+_PROBE_TOKENS = 1000
+_CONFIG = f"""\
+watch:
+  - dir: {_RUN.parent}
+    base: ./{_BASE}
+    every: 1s
+    probe_tokens: {_PROBE_TOKENS}  # for speed; the default reads more, and sees smaller changes
+resources: {{device: cpu, nice: 0}}
+"""
+_GLANCE = 0.5
+
+
+def give_tour(model: str, folder: Path) -> None:
+    _start_afresh(folder)
+    # A made-up disaster must page nobody.
+    for name in [name for name in os.environ if name.startswith(("SLACK_", "SCREENER_"))]:
+        del os.environ[name]
+    with chdir(folder), closing(Database(load_config(DEFAULT_PATH).database)) as database:
+        _heading(f"1. Tune {model} under `screener watch`, with a mistake in its schedule")
+        _tune_under_watch(model, database)
+        with database.reading() as connection:
+            screened, found = results.history(connection), incidents.listed(connection)
+        *_, bad = run = [each for each in screened if each.run == str(_RUN)]
+        if not (found and bad.last_good and bad.verdict is Verdict.CRITICAL):
+            raise ScreenerError(
+                f"The run did not go from good to broken. See `screener history` in {folder}."
+            )
+
+        _heading("2. Each checkpoint, as `screener check` shows it")
+        print_table(run, Format.TABLE)
+        _heading(f"3. What changed: `screener diff {bad.last_good} {bad.checkpoint}`")
+        diff = api.diff(bad.last_good, bad.checkpoint, probe_tokens=_PROBE_TOKENS, device="cpu")
+        print_diff(diff, None, Format.TABLE)
+        _heading("4. The pages, which `screener watch --listen` keeps live")
+        incident = page.render_incident(read_dossier(database, found[-1].id))
+        for name, html in (("incident", incident), ("report", page.render_store(database))):
+            page.write_page(path := Path(f"{name}.html").resolve(), html)
+            print(path.as_uri())
+    _heading("Next")
+    print(
+        f"cd {shlex.quote(str(folder))} && screener alerts {found[-1].id}   # this incident, whole"
+    )
+    print("screener watch --dir YOUR_RUNS --listen 9184   # your own runs")
+    size = sum(file.stat().st_size for file in folder.rglob("*"))
+    print(f"{folder} holds {size / 1e9:.1f} GB, and can be deleted.")
+
+
+def _start_afresh(folder: Path) -> None:
+    """It deletes only what an earlier demo made."""
+    if folder.exists() and not (folder / _MARKER).exists() and any(folder.iterdir()):
+        raise UsageError(f"{folder} holds something else. Pass --dir with a new or empty folder.")
+    for made in (folder / _BASE, folder / _RUN):
+        shutil.rmtree(made, ignore_errors=True)
+    for file in folder.glob("screener.duckdb*"):
+        file.unlink()
+    (folder / _RUN).mkdir(parents=True)
+    (folder / _MARKER).touch()
+    (folder / DEFAULT_PATH).write_text(_CONFIG, encoding="utf-8")
+
+
+def _tune_under_watch(model: str, database: Database) -> None:
+    daemon = Daemon(load_config(DEFAULT_PATH), database)
+    with database.transaction():  # Creates the store, which may be read before the daemon is up.
+        running = background.start(daemon.run, "daemon")
+
+    def await_verdict(saved: Path) -> bool:
+        """A real run would not wait. This one does, so that its story is told in order."""
+        while (result := _told(database, saved)) is None:
+            if faults := daemon.watchdog.faults():
+                raise faults[0].error
+            if wait([running], _GLANCE).done:
+                running.result()
+        if result.verdict is Verdict.OK:  # Otherwise the alert has spoken.
+            print_note(in_plain_words(result), Format.TABLE, style="ok")
+        return result.verdict is not Verdict.CRITICAL
+
+    try:
+        from screener.demo.tuning import tune  # Meanwhile the daemon's worker loads torch too.
+
+        tune(model, _BASE, _RUN, await_verdict)
+    finally:
+        daemon.stop()
+        running.result()
+
+
+def _told(database: Database, saved: Path) -> Result | None:
+    """Its result, once the daemon is done with it and any alert is out."""
+    with database.reading() as connection:
+        if outbox.backlog(connection) or any(each.waiting for each in watched.statuses(connection)):
+            return None
+        return next((r for r in results.history(connection) if r.checkpoint == str(saved)), None)
+
+
+def _heading(text: str) -> None:
+    print_note(text, Format.TABLE, style="bold cyan", gap=True)
