@@ -11,7 +11,7 @@ RUN python -m venv /opt/screener \
     && pip install -c constraints.txt \
         ${TORCH_INDEX_URL:+--no-deps --index-url "$TORCH_INDEX_URL"} torch
 COPY . .
-RUN pip install -c constraints.txt .
+RUN pip install -c constraints.txt ".[buckets,mlflow,tensorboard,wandb]"
 
 
 FROM python:3.11-slim-bookworm AS runtime

@@ -18,6 +18,8 @@ services:
     security_opt: ["no-new-privileges:true"]
     cpus: 4
     mem_limit: 16g
+    # The credentials of a bucket or a tracker go in this file.
+    env_file: [{path: .env, required: false}]
     # Passed on from the shell, or from deploy/.env.
     environment:
       - HF_TOKEN

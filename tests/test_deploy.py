@@ -62,6 +62,8 @@ def test_the_image_gets_all_that_the_package_is_built_from_and_is_not_root():
     needed |= set(project["tool"]["setuptools"]["package-dir"].values())
     assert set(re.findall(r"^!(.*)", (ROOT / ".dockerignore").read_text(), re.MULTILINE)) == needed
     assert re.findall(r"^USER (\d+)", DOCKERFILE, re.MULTILINE) == ["10001"]
+    extras = set(re.search(r'"\.\[(.*)\]"', DOCKERFILE)[1].split(","))
+    assert extras == project["project"]["optional-dependencies"].keys() - {"dask", "dev"}
 
 
 @pytest.fixture
