@@ -86,7 +86,7 @@ def test_renamed_deleted_and_mistyped(hub, tmp_path):
     with pytest.raises(errors.NotFoundError, match=r"no file or folder.*no repo"):
         resolve("o/n")
     (tmp_path / "runs/math").mkdir(parents=True)
-    with pytest.raises(errors.NotFoundError, match="Did you mean 'math'"):
+    with pytest.raises(errors.NotFoundError, match="Did you mean 'runs/math'"):
         resolve("runs/mathh")
 
 
@@ -381,7 +381,7 @@ def test_offline_makes_no_request_and_a_mistyped_path_still_gets_its_hint(
     (tmp_path / "runs/math").mkdir(parents=True)
     with pytest.raises(errors.SourceUnavailableError, match="HF_HUB_OFFLINE"):
         weights.read(0, 8)
-    with pytest.raises(errors.SourceUnavailableError, match=r"no file or folder.*mean 'math'"):
+    with pytest.raises(errors.SourceUnavailableError, match=r"no file or folder.*mean 'runs/math'"):
         resolve("runs/mathh")
     assert hub.count() == 0
 
