@@ -22,6 +22,8 @@ class Tensor(ABC):
     """Whether ``read`` gives real values. False for integers and packed codes."""
     unpacked_size: int | None = None
     """How many values its bytes stand for, where they are of a type that cannot be decoded."""
+    copy: "Tensor | None" = None
+    """The same values on this machine, while ``measure.fetching`` keeps them."""
 
     @property
     @abstractmethod

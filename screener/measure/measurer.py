@@ -1,7 +1,8 @@
 """Measures one checkpoint, with no side effects: for check, rank, watch and remote workers."""
 
 import logging
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import replace
 from typing import Protocol, Self
@@ -21,6 +22,7 @@ from screener.core.errors import (
 from screener.core.location import Location
 from screener.core.resources import Resources
 from screener.measure.assembly import assemble, unreadable, with_provenance
+from screener.measure.fetching import copied_here
 from screener.measure.geometry.blas import single_threaded_blas
 from screener.measure.measurement import Measurement, Stage
 from screener.measure.probe.prober import Pair, Prober, why_not
@@ -145,11 +147,8 @@ class Measurer:
                 with suppress(UnreadableError, SourceUnavailableError):  # Then it is read by range.
                     self._fetch([], checkpoint, downloads)
             job = Job(checkpoint, recipe, self._resources, self._prober, no_probe)
-            counted = 0
-            for depth, digest in due.items():
-                stage = STAGES[depth](job, replace(blank, recipe=digest, depth=depth))
-                read = sum(f.bytes_read for f in (checkpoint.folder, lender.folder) if f)
-                done[digest], counted = replace(stage, bytes_read=read - counted), read
+            blanks = {at: replace(blank, recipe=digest, depth=at) for at, digest in due.items()}
+            done |= {stage.recipe: stage for stage in _take(job, blanks, lender, downloads)}
         return [done[digest] for digest in recipe.stages.values()]
 
     def _fetch_for_probe(self, checkpoint: Checkpoint, stack: ExitStack) -> str | None:
@@ -168,6 +167,30 @@ class Measurer:
         base = [f for f in adapter.base.files if not f.path] if adapter and adapter.base else []
         stack.enter_context(keep_local([*files, *base], self._resources, again=base))
         self._kept |= {file.stamp: file for file in base}
+
+
+def _take(job: Job, due: dict[Depth, Stage], lender: LazyBase, stack: ExitStack) -> Iterator[Stage]:
+    """Across a network, the embeddings are worked on while the other tensors arrive."""
+    counted = 0
+
+    def newly_read() -> int:
+        nonlocal counted
+        before = counted
+        counted = sum(f.bytes_read for f in (job.checkpoint.folder, lender.folder) if f)
+        return counted - before
+
+    embeddings, beside = job.checkpoint.embeddings, None
+    remote = [each for each in (embeddings.output, embeddings.input) if each and each.remote]
+    if remote and due.keys() >= {Depth.EMBEDDINGS, Depth.WEIGHTS}:
+        for matrix in remote:
+            stack.enter_context(copied_here(matrix))
+        stack.callback((pool := ThreadPoolExecutor(1, "embeddings")).shutdown, wait=False)
+        first = replace(due.pop(Depth.EMBEDDINGS), bytes_read=newly_read())
+        beside = pool.submit(STAGES[Depth.EMBEDDINGS], job, first)
+    for depth, blank in due.items():
+        yield replace(STAGES[depth](job, blank), bytes_read=newly_read())
+    if beside:
+        yield beside.result()
 
 
 def current_fingerprint(location: Location) -> str:

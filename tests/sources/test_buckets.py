@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from botocore.session import Session
 
+from benchmarks.synthetic import write_llama
 from screener.core.errors import (
     AccessDeniedError,
     ChangedError,
@@ -63,6 +64,16 @@ def test_only_the_weights_are_fetched(cli, s3):
     reads = [head.lower() for head in s3.relay.requests if "checkpoint-1/" in head.split("?")[0]]
     assert reads
     assert all("range: bytes=" in head and "optimizer" not in head for head in reads)
+
+
+def test_tensors_of_many_requests_cross_once_and_in_order(cli, s3):
+    size = write_llama(Path("m"), rows=20_000, width=128, layers=1, inner=17_000)
+    s3.upload(f"{s3.url}/m", Path("m"))
+    s3.relay.bytes_sent = 0
+    (remote,), (local,) = (cli("check", at, *QUICKLY).json for at in (f"{s3.url}/m", "m"))
+    assert remote["metrics"] == local["metrics"]
+    assert remote["bytes_read"] == local["bytes_read"]
+    assert size < s3.relay.bytes_sent < 1.05 * size
 
 
 @pytest.mark.parametrize("name", ["a b+c", "100%25 é 模型", "x#y?z=1&w", "[a]*{b}~'\"<>", "k:v@1"])

@@ -2,8 +2,10 @@
 
 import math
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -12,6 +14,7 @@ from numpy.typing import NDArray
 
 from screener.checkpoints.checkpoint import Checkpoint
 from screener.checkpoints.tensor import Tensor
+from screener.measure.fetching import read_ahead
 from screener.measure.geometry.rows import row_norms
 from screener.measure.measurement import Signature
 from screener.measure.readings import Readings
@@ -23,7 +26,7 @@ from screener.measure.tensors.profiles import profile
 
 # A chunk stays in the CPU's cache through its four steps. A request fetches many at once.
 _CHUNK = sketches.LENGTH * 1024
-_CHUNKS_PER_REQUEST = 32
+_REQUEST = _CHUNK * 8
 _MAX_THREADS = 8
 # Each holds 4 kB until it is taken, and a large mixture of experts has over 100,000 tensors.
 _MAX_PENDING = 4096
@@ -72,9 +75,15 @@ def scan_weights(checkpoint: Checkpoint, readings: Readings, threads: int) -> Si
 
 
 def _scan_each(tensors: list[Tensor], threads: int) -> Iterator[tuple[Scanned, _Sketch]]:
+    if any(tensor.remote for tensor in tensors):  # One thread scans faster than a link delivers.
+        with closing(read_ahead(tensors, _REQUEST)) as pieces:
+            for tensor in tensors:
+                yield _scan(tensor, _cut(islice(pieces, -(-tensor.size // _REQUEST))))
+        return
     with ThreadPoolExecutor(min(threads, _MAX_THREADS), thread_name_prefix="scan") as pool:
         for start in range(0, len(tensors), _MAX_PENDING):
-            yield from pool.map(_scan, tensors[start : start + _MAX_PENDING])
+            batch = tensors[start : start + _MAX_PENDING]
+            yield from pool.map(_scan, batch, map(_chunks, batch))
 
 
 def _record_body(
@@ -102,12 +111,12 @@ def _is_copy(tensor: Tensor, embedding: Tensor) -> bool:
     return tensor.shape == embedding.shape and not in_a_layer
 
 
-def _scan(tensor: Tensor) -> tuple[Scanned, _Sketch]:
+def _scan(tensor: Tensor, chunks: Iterable[NDArray[Any]]) -> tuple[Scanned, _Sketch]:
     digest = xxhash.xxh3_64()
     sketch = sketches.Sketch(plain_name(tensor.name))
     nonfinite, negatives = 0, 0
     folds: list[NDArray[Any]] = [np.empty(0)]
-    for stored in _chunks(tensor):
+    for stored in chunks:
         digest.update(np.ascontiguousarray(stored).view(np.uint8).data)
         if tensor.is_float:
             with np.errstate(over="ignore", invalid="ignore"):
@@ -134,8 +143,11 @@ def _slabs(tensor: Tensor) -> tuple[int, ...]:
 
 
 def _chunks(tensor: Tensor) -> Iterator[NDArray[Any]]:
-    step = _CHUNK * (_CHUNKS_PER_REQUEST if tensor.remote else 1)
-    for start in range(0, tensor.size, step):
-        values = tensor.read(start, min(start + step, tensor.size))
+    for start in range(0, tensor.size, _CHUNK):
+        yield tensor.read(start, min(start + _CHUNK, tensor.size))
+
+
+def _cut(pieces: Iterable[NDArray[Any]]) -> Iterator[NDArray[Any]]:
+    for values in pieces:
         for offset in range(0, len(values), _CHUNK):
             yield values[offset : offset + _CHUNK]
