@@ -1,0 +1,1 @@
+"""Real TRL runs of SFT, DPO and GRPO, labelled by what they generate."""

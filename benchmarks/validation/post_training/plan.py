@@ -1,0 +1,74 @@
+"""The runs. A fault is only an intent: `behaviour.py` says whether it broke the model."""
+
+from dataclasses import dataclass
+from enum import StrEnum
+
+PYTHIA, SMOL = "EleutherAI/pythia-70m", "HuggingFaceTB/SmolLM2-135M-Instruct"
+PUBLIC_MODELS = (SMOL, "HuggingFaceTB/SmolLM2-360M-Instruct")
+
+
+class Method(StrEnum):
+    SFT = "sft"
+    DPO = "dpo"
+    GRPO = "grpo"
+
+
+class Fault(StrEnum):
+    MASKED_END = "masked-end"
+    """The end token also pads, and the collator masks padding by its id."""
+    FOREIGN_TEMPLATE = "foreign-template"
+    HOT = "hot"
+    """Far too high a learning rate."""
+    PAID_FOR_LENGTH = "paid-for-length"
+    PAID_FOR_BREVITY = "paid-for-brevity"
+    PAID_FOR_A_WORD = "paid-for-a-word"
+
+
+@dataclass(frozen=True)
+class Run:
+    model: str
+    method: Method
+    learning_rate: float
+    """Each seed scales it by up to a quarter, either way."""
+    steps: int
+    lora: bool = False
+    fault: Fault | None = None
+    batch: int = 4
+    """In sequences, of which a preference pair has two."""
+
+    @property
+    def name(self) -> str:
+        model = "pythia" if self.model == PYTHIA else "smol"
+        return "-".join(filter(None, (model, self.method, self.lora and "lora", self.fault)))
+
+    @property
+    def save_every(self) -> int:
+        return self.steps // 2 if self.model == PYTHIA else self.steps
+
+    @property
+    def parent(self) -> "Run | None":
+        """pythia must first learn to take turns."""
+        return RUNS[0] if self.model == PYTHIA and self.method is not Method.SFT else None
+
+
+_SFT, _DPO, _GRPO = Method
+RUNS = (
+    Run(PYTHIA, _SFT, 3e-5, 20, batch=8),
+    Run(PYTHIA, _SFT, 2e-3, 12, lora=True),
+    Run(PYTHIA, _SFT, 3e-5, 6, fault=Fault.MASKED_END),
+    Run(PYTHIA, _SFT, 2e-3, 6, lora=True, fault=Fault.MASKED_END),
+    Run(PYTHIA, _SFT, 3e-3, 4, fault=Fault.HOT),
+    Run(PYTHIA, _DPO, 1e-6, 4),
+    Run(PYTHIA, _DPO, 1e-4, 6, fault=Fault.HOT),
+    Run(PYTHIA, _DPO, 3e-3, 6, lora=True, fault=Fault.HOT),
+    Run(PYTHIA, _GRPO, 2e-6, 4),
+    Run(PYTHIA, _GRPO, 5e-5, 6, fault=Fault.PAID_FOR_LENGTH),
+    Run(PYTHIA, _GRPO, 2e-3, 8, lora=True, fault=Fault.PAID_FOR_BREVITY),
+    Run(PYTHIA, _GRPO, 1e-4, 6, fault=Fault.PAID_FOR_A_WORD),
+    Run(SMOL, _SFT, 5e-5, 4),
+    Run(SMOL, _SFT, 3e-3, 8, lora=True, fault=Fault.MASKED_END, batch=2),
+    Run(SMOL, _SFT, 5e-4, 3, lora=True, fault=Fault.FOREIGN_TEMPLATE, batch=2),
+    Run(SMOL, _DPO, 1e-4, 4, lora=True, batch=2),
+    Run(SMOL, _DPO, 5e-4, 4, fault=Fault.HOT, batch=2),
+    Run(SMOL, _GRPO, 1e-4, 2, lora=True),
+)
