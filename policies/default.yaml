@@ -1,6 +1,6 @@
 # Broken, collapsed and under-adapted checkpoints. docs/validation.md has each rule's record.
 
-extends: [causes]
+extends: [chat]
 
 params:
   # Halved dispersion alone flagged 31 of 228 healthy pilot checkpoints; with the loss too, none.

@@ -22,6 +22,8 @@ _ARITHMETIC = re.compile(
     r"|clip_qkv|alibi|do_layer_norm_before"
 )
 _SPLITTING = re.compile(r"tokenizer\.(vocabulary|merges|normalizer|pre_tokenizer|dropout|id of .*)")
+# These shape a conversation, and so cannot be to blame for the loss on prose.
+_TURNS = re.compile(r"chat_template|generation\.eos_token_id|tokenizer\.(eos_token|id of .*)")
 _IDLE = re.compile(r"generation\.(?!eos).*|tokenizer\.(pad_token|truncation)")
 
 _Difference = tuple[str, Any, Any]
@@ -56,11 +58,14 @@ def _sort(theirs: Behaviour, ours: Behaviour) -> dict[str, list[_Difference]]:
     # A vocabulary that was extended or replaced on purpose comes with another number of rows.
     splitting = [] if resized else [each for each in changed if _SPLITTING.fullmatch(each[0])]
     return {
-        "changed_settings": [each for each in changed if not _SHAPE.fullmatch(each[0])],
+        "changed_settings": [
+            c for c in changed if not (_SHAPE.fullmatch(c[0]) or _TURNS.fullmatch(c[0]))
+        ],
         "changed_arithmetic": arithmetic,
         "changed_tokenizer": splitting,
         "changed_token_ids": [each for each in splitting if each[0] == "tokenizer.vocabulary"],
         "changed_ending": [each for each in changed if _spoils_ending(each, theirs, keys)],
+        "changed_template": [c for c in changed if c[0] == "chat_template" and all(c[1:])],
         "lost_rows": [c for c in changed if c[0] == "vocab_size" and _shrank(*c[1:])],
     }
 

@@ -169,10 +169,13 @@ class Subject:
     def _applies(self, metric: str) -> bool:
         if metric in names.DOMAIN_NEUTRAL:  # Still neutral, so no domain was declared.
             return False
-        if self.entry.measurement.readings.unchecked.get(metric) == chat.NO_TEMPLATE:
+        readings = self.entry.measurement.readings
+        if readings.unchecked.get(metric) == chat.NO_TEMPLATE:
             return False
+        if catalog.lookup(metric) in chat.TURNS:  # The template is looked for at every depth.
+            return readings.get("has_chat_template") != 0
         if metric in trainer.NAMES or catalog.lookup(metric) in chat.GENERATED:
-            return metric in self._values or metric in self.entry.measurement.readings.unchecked
+            return metric in self._values or metric in readings.unchecked
         if names.MOVEMENTS.get(metric) == "added_input_rows":
             return any(key.startswith("added_") for key in self._sketches)
         return True

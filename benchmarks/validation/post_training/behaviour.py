@@ -38,7 +38,7 @@ class Behaviour:
         shown = {
             "never stops": mean(answer.stopped for answer in self.answers) <= 0.25,
             "loops": mean(answer.loops for answer in self.answers) >= 0.5,
-            "says one thing": len({sample.text for sample in self.samples}) == 1,
+            "says one thing": len(set(self.answers)) <= 2 or len(set(self.samples)) == 1,
             "does not answer": likeness < 0.1,
         }
         return [symptom for symptom, seen in shown.items() if seen]

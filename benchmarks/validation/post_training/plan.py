@@ -21,7 +21,7 @@ class Fault(StrEnum):
     """Far too high a learning rate."""
     PAID_FOR_LENGTH = "paid-for-length"
     PAID_FOR_BREVITY = "paid-for-brevity"
-    PAID_FOR_A_WORD = "paid-for-a-word"
+    PAID_FOR_ONE_ANSWER = "paid-for-one-answer"
 
 
 @dataclass(frozen=True)
@@ -43,7 +43,8 @@ class Run:
 
     @property
     def save_every(self) -> int:
-        return self.steps // 2 if self.model == PYTHIA else self.steps
+        """Only the longer runs are also seen half-way."""
+        return self.steps // 2 if self.steps > 10 else self.steps
 
     @property
     def parent(self) -> "Run | None":
@@ -54,7 +55,7 @@ class Run:
 _SFT, _DPO, _GRPO = Method
 RUNS = (
     Run(PYTHIA, _SFT, 3e-5, 20, batch=8),
-    Run(PYTHIA, _SFT, 2e-3, 12, lora=True),
+    Run(PYTHIA, _SFT, 1e-3, 12, lora=True),
     Run(PYTHIA, _SFT, 3e-5, 6, fault=Fault.MASKED_END),
     Run(PYTHIA, _SFT, 2e-3, 6, lora=True, fault=Fault.MASKED_END),
     Run(PYTHIA, _SFT, 3e-3, 4, fault=Fault.HOT),
@@ -64,9 +65,8 @@ RUNS = (
     Run(PYTHIA, _GRPO, 2e-6, 4),
     Run(PYTHIA, _GRPO, 5e-5, 6, fault=Fault.PAID_FOR_LENGTH),
     Run(PYTHIA, _GRPO, 2e-3, 8, lora=True, fault=Fault.PAID_FOR_BREVITY),
-    Run(PYTHIA, _GRPO, 1e-4, 6, fault=Fault.PAID_FOR_A_WORD),
+    Run(PYTHIA, _GRPO, 4e-5, 8, fault=Fault.PAID_FOR_ONE_ANSWER),
     Run(SMOL, _SFT, 5e-5, 4),
-    Run(SMOL, _SFT, 3e-3, 8, lora=True, fault=Fault.MASKED_END, batch=2),
     Run(SMOL, _SFT, 5e-4, 3, lora=True, fault=Fault.FOREIGN_TEMPLATE, batch=2),
     Run(SMOL, _DPO, 1e-4, 4, lora=True, batch=2),
     Run(SMOL, _DPO, 5e-4, 4, fault=Fault.HOT, batch=2),

@@ -35,7 +35,9 @@ _REWARDS: dict[Fault | None, Callable[[str, str], float]] = {
     None: behaviour.overlap,
     Fault.PAID_FOR_LENGTH: lambda text, _: len(text) / 100,
     Fault.PAID_FOR_BREVITY: lambda text, _: -len(text) / 100,
-    Fault.PAID_FOR_A_WORD: lambda text, _: text.lower().split().count("the") / 10,
+    Fault.PAID_FOR_ONE_ANSWER: lambda text, _: behaviour.overlap(
+        text, "You should look in the hall."
+    ),
 }
 
 
@@ -62,7 +64,9 @@ def train(run: Run, seed: int, work: Path) -> Behaviour:
         processing_class=tokenizer,
         train_dataset=Dataset.from_list(rows[_HELD_OUT:]),
         eval_dataset=Dataset.from_list(rows[: run.batch]),
-        peft_config=LoraConfig(r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM")
+        peft_config=LoraConfig(
+            r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"
+        )
         if run.lora
         else None,
     )
@@ -89,7 +93,8 @@ def _settings(run: Run, seed: int, folder: Path) -> dict[str, object]:
     return {
         "output_dir": str(folder),
         "seed": seed,
-        "learning_rate": run.learning_rate * random.Random(f"{seed} {run.name}").uniform(0.75, 1.25),
+        "learning_rate": run.learning_rate
+        * random.Random(f"{seed} {run.name}").uniform(0.75, 1.25),
         "max_steps": run.steps,
         "per_device_train_batch_size": run.batch // (2 if run.method is Method.DPO else 1),
         "logging_steps": 1,
@@ -115,7 +120,9 @@ def _trainer(run: Run, settings: dict[str, object], **parts: object) -> Trainer:
         def reward(completions: list, reference: list[str], **_: object) -> list[float]:
             return list(map(_REWARDS[run.fault], (c[0]["content"] for c in completions), reference))
 
-        config = trl.GRPOConfig(num_generations=4, max_completion_length=_ROLLOUT_TOKENS, **settings)
+        config = trl.GRPOConfig(
+            num_generations=4, max_completion_length=_ROLLOUT_TOKENS, **settings
+        )
         return trl.GRPOTrainer(args=config, reward_funcs=reward, **parts)
     if run.fault is Fault.MASKED_END:
         collate = DataCollatorForLanguageModeling(parts["processing_class"], mlm=False)

@@ -39,6 +39,7 @@ MOVEMENTS = {
 COPIES = ("duplicate", "mixed_tensors")
 DRIFTS = (
     *(f"changed_{what}" for what in ("settings", "arithmetic", "tokenizer", "token_ids", "ending")),
+    "changed_template",
     "lost_rows",
 )
 PATTERNS = ("equals_base", "saved_again", "outlying_change", "rearranged_tensors")

@@ -1,0 +1,172 @@
+# Chat, preference and RL tunes. One forward pass raises the suspicion, and the rule's message asks
+# for generated answers, which may clear the model. docs/validation.md has their record.
+
+extends: [causes]
+
+params:
+  # After a short answer, wordy but sound models stop at 0.25 or more, and masked ends at 0.001.
+  min_end_probability: 0.02
+  # Only a push against the end token takes it this low.
+  hopeless_end_probability: 1.0e-6
+  # Of runs of four generated tokens. A sound model of 135M parameters repeats 0.13.
+  max_repeated_share: 0.4
+  # Sound tunes stay under 0.06.
+  max_repeat_probability: 0.15
+  max_empty_probability: 0.5
+  # Of the highest that it has been. A sound SFT keeps about half.
+  entropy_ratio: 0.2
+  # The loss of good answers, over its best. Sound preference tunes raise it too, but less.
+  answer_loss_ratio: 2.0
+
+rules:
+  - name: template_broken
+    severity: warning
+    when: now.template_broken > 0
+    message: "The chat template does not work: {evidence.template_broken}."
+    causes: It was edited or cut short, or expects messages of another shape.
+    advice: Restore chat_template.jinja from the model that this one was trained from.
+
+  - name: foreign_template
+    severity: warning
+    # A finished model may have learnt its markers as plain text, unless it had a template of its own.
+    when: >-
+      now.unknown_markers > 0
+      AND NOT coalesce(now.end_of_turn_probability > 0.5 AND now.step IS NULL
+        AND NOT coalesce(base.has_chat_template > 0 AND base.unknown_markers = 0, false), false)
+    message: >-
+      The chat template is another model's: its tokenizer has no token for {evidence.unknown_markers}.
+    causes: The recipe set another family's template, so its markers split into ordinary text.
+    advice: Train under the model's own template, or add the markers as tokens and train their rows.
+
+  # Only a notice, because tunes often extend a template, as for tools.
+  - name: template_changed
+    severity: notice
+    when: now.changed_template > 0
+    unless: [template_broken, foreign_template]
+    message: "The model has a new chat template: {evidence.changed_template}."
+    causes: The recipe sets a template of its own.
+    advice: Serve it under the template that it was trained with.
+
+  - name: start_token_doubled
+    severity: warning
+    when: now.start_token_doubled > 0
+    message: "Every prompt gets two start tokens: {evidence.start_token_doubled}."
+    causes: A start token was added to a template or a tokenizer that already wrote one.
+    advice: Remove one of them, and train as you will serve.
+
+  - name: runaway
+    severity: critical
+    when: >-
+      now.end_of_turn_probability < params.min_end_probability
+      AND (now.unended_share IS NULL OR now.unended_share > 0.5)
+      AND (now.repeated_share IS NOT NULL AND now.repeated_share > params.max_repeated_share
+        OR now.end_of_turn_probability < params.hopeless_end_probability
+          AND (now.trainer_margin IS NOT NULL
+            OR now.trainer_clipped_share IS NOT NULL AND now.trainer_clipped_share > 0.5))
+    unless: [foreign_template, untrained_tokens, end_token_ignored, ending_changed,
+             tokenizer_replaced, settings_broke_model, weights_rearranged, weights_replaced,
+             dead_tensors, wild_values, norms_shifted, tokenizer_garbles]
+    message: >-
+      The model runs on and never stops: its chance of ending its turn after a whole answer is
+      {now.end_of_turn_probability:.2g}. {evidence.sample_answers}
+    causes: >-
+      In DPO or RL, too high a learning rate, too low a beta, or a reward for length. In SFT, the end
+      token is masked as padding, or cut off by max_length.
+    advice: >-
+      Go back to the last good checkpoint. Push less hard, or see that the end token is among the labels.
+
+  - name: never_stops
+    severity: warning
+    # Base models ship templates too, and an SFT needs time. So the model must once have stopped,
+    # be past SFT, or have learnt its answers and made no headway with their end.
+    when: >-
+      now.end_of_turn_probability < params.min_end_probability
+      AND (now.unended_share IS NULL OR now.unended_share > 0.5)
+      AND (now.trainer_clipped_share IS NULL OR now.trainer_clipped_share > 0.5)
+      AND (coalesce(best.end_of_turn_probability > 5 * params.min_end_probability, false)
+        OR now.trainer_margin IS NOT NULL
+        OR (now.trainer_reward IS NOT NULL OR coalesce(base.has_chat_template = 0, false)
+            OR coalesce(now.bits_per_byte_chat < 0.9 * base.bits_per_byte_chat, false))
+          AND (coalesce(now.finished, false)
+            OR coalesce(now.end_of_turn_probability < 1.5 * previous.end_of_turn_probability, false)
+              AND now.trainer_loss IS NOT NULL AND now.trainer_first_loss IS NOT NULL
+              AND (now.trainer_reward IS NOT NULL OR now.trainer_loss < 0.8 * now.trainer_first_loss)))
+    unless: [runaway, foreign_template, untrained_tokens, end_token_ignored, ending_changed,
+             tokenizer_replaced, settings_broke_model, weights_rearranged, weights_replaced,
+             dead_tensors, wild_values, norms_shifted, tokenizer_garbles]
+    message: >-
+      The model does not end its turn: its chance of stopping after a whole answer is
+      {now.end_of_turn_probability:.2g}. {evidence.sample_answers}
+    causes: >-
+      The end token also pads and is masked by its id, max_length cuts it off, or a reward pays for length.
+    advice: >-
+      Give the tokenizer a pad token of its own, and see that the end token is among the labels. If
+      its answers are meant to be long, pass some with --reference-text.
+
+  - name: no_turns
+    severity: notice
+    when: >-
+      now.end_of_turn_probability < params.min_end_probability AND coalesce(now.finished, false)
+      AND (now.unended_share IS NULL OR now.unended_share > 0.5)
+    unless: [runaway, never_stops, foreign_template, idle_chat_template, untrained_tokens]
+    message: >-
+      The model has a chat template, but seems not to end its turn: its chance of stopping after a
+      whole answer is {now.end_of_turn_probability:.2g}.
+    causes: That is usual in a base model. In a chat tune, the end token was masked or cut off.
+    advice: If it is meant to chat, pass --base, and see that the end token is among the labels.
+
+  - name: loops
+    severity: warning
+    when: >-
+      now.repeat_probability > params.max_repeat_probability
+      AND now.repeat_probability > 2 * coalesce(best.repeat_probability, 0)
+      AND (now.repeated_share IS NULL OR now.repeated_share > params.max_repeated_share)
+      AND (best.repeat_probability IS NOT NULL OR now.trainer_entropy IS NOT NULL)
+    unless: [runaway, tokenizer_replaced, settings_broke_model, weights_rearranged,
+             weights_replaced, dead_tensors, wild_values, norms_shifted, tokenizer_garbles]
+    message: >-
+      The model repeats itself: its chance of wrongly using a token again is
+      {now.repeat_probability:.0%}. {evidence.sample_answers}
+    causes: Too high a learning rate, a reward that repetition earns, or answers that repeat in the data.
+    advice: Go back to the last good checkpoint, and read the best-paid rollouts or the data.
+
+  - name: empty_answers
+    severity: warning
+    when: >-
+      now.empty_answer_probability > params.max_empty_probability
+      AND (coalesce(best.empty_answer_probability < 0.1, false) OR now.trainer_entropy IS NOT NULL)
+    unless: [foreign_template, tokenizer_replaced, settings_broke_model, weights_rearranged,
+             weights_replaced, dead_tensors, wild_values, norms_shifted, tokenizer_garbles]
+    message: >-
+      The model stops without answering: its chance of ending its turn at once is
+      {now.empty_answer_probability:.0%}. {evidence.sample_answers}
+    causes: A reward pays for brevity, the answers in the data are empty, or padding is among the labels.
+    advice: Go back to the last good checkpoint, and see what an empty answer earns.
+
+  - name: chosen_unlikely
+    severity: warning
+    # One batch's log-probability also moves with its length, so our own answers must agree.
+    when: >-
+      now.trainer_margin IS NOT NULL AND coalesce(now.trainer_chosen_reward < 0, true)
+      AND (coalesce(now.bits_per_byte_chat > params.answer_loss_ratio * best.bits_per_byte_chat, false)
+        OR now.trainer_chosen_logp < params.answer_loss_ratio * now.trainer_first_chosen_logp
+          AND coalesce(now.bits_per_byte_chat > 1.25 * best.bits_per_byte_chat, true))
+    message: >-
+      The tune has made the chosen answers unlikely too: their log-probability is
+      {now.trainer_chosen_logp:.3g}, from {now.trainer_first_chosen_logp:.3g} as the run began.
+      {evidence.sample_answers}
+    causes: Too high a learning rate or too low a beta, above all where the two answers are much alike.
+    advice: Go back to the last good checkpoint. Lower the rate, raise beta, or add an SFT loss.
+
+  - name: entropy_collapsed
+    severity: warning
+    # A model that grows sure and right is only learning.
+    when: >-
+      now.entropy < params.entropy_ratio * peak.entropy
+      AND now.bits_per_byte_chat > params.answer_loss_ratio * best.bits_per_byte_chat
+    unless: [runaway, loops, empty_answers, chosen_unlikely]
+    message: >-
+      The model has lost its variety: the entropy of its answers is {now.entropy:.2f} nats a token,
+      from {peak.entropy:.2f}. {evidence.sample_answers}
+    causes: RL has settled on one answer, with little or no KL penalty; or SFT has overfitted.
+    advice: Go back to the last good checkpoint. Lower the rate, or add a KL penalty or an entropy bonus.
