@@ -109,3 +109,9 @@ cases:
     base: {entropy: 3, bits_per_byte_chat: 1}
     run: [{entropy: 0.4, bits_per_byte_chat: 0.3}]
     quiet: [entropy_collapsed]
+  - name: RL has no entropy left
+    run: [{trainer_reward: 1, trainer_entropy: 0.01, trainer_first_entropy: 0.7}]
+    fires: [rollouts_alike]
+  - name: RL grows surer
+    run: [{trainer_reward: 1, trainer_entropy: 0.15, trainer_first_entropy: 0.7}]
+    quiet: [rollouts_alike]

@@ -13,8 +13,10 @@ params:
   # Sound tunes stay under 0.06.
   max_repeat_probability: 0.15
   max_empty_probability: 0.5
-  # Of the highest that it has been. A sound SFT keeps about half.
-  entropy_ratio: 0.2
+  # Of the highest that it has been. Sound tunes kept 0.85 or more, and DPO pushed too far 0.25.
+  entropy_ratio: 0.3
+  # In nats a token. At this, the rollouts of a group are nearly all the same.
+  min_rollout_entropy: 0.05
   # The loss of good answers, over its best. Sound preference tunes raise it too, but less.
   answer_loss_ratio: 2.0
 
@@ -170,3 +172,15 @@ rules:
       from {peak.entropy:.2f}. {evidence.sample_answers}
     causes: RL has settled on one answer, with little or no KL penalty; or SFT has overfitted.
     advice: Go back to the last good checkpoint. Lower the rate, or add a KL penalty or an entropy bonus.
+
+  - name: rollouts_alike
+    severity: warning
+    when: >-
+      now.trainer_reward IS NOT NULL AND now.trainer_entropy < params.min_rollout_entropy
+      AND now.trainer_entropy < params.entropy_ratio * now.trainer_first_entropy
+    unless: [runaway, loops, empty_answers, entropy_collapsed]
+    message: >-
+      The policy has stopped exploring: the entropy of its rollouts is {now.trainer_entropy:.3f} nats a
+      token, from {now.trainer_first_entropy:.2f} as the run began. {evidence.sample_answers}
+    causes: It has settled on one way to earn the reward, or the task has become too easy.
+    advice: Read the rollouts. Add harder prompts, a KL penalty or an entropy bonus.

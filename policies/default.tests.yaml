@@ -132,3 +132,20 @@ cases:
       - {bits_per_byte_prose: 1, bits_per_byte_math: 0.998, bits_per_byte_code: 1,
          body_moved_from_base: 0.002}
     fires: [barely_tuned]
+  - name: RL after an SFT, held to the base before both
+    base: {bits_per_byte_prose: 1, has_chat_template: 0}
+    run: [{bits_per_byte_prose: 1.27, end_of_turn_probability: 0.9, trainer_loss: 0}]
+    fires: [traded_for_chat]
+    quiet: [degraded, regressed, forgetting]
+  - name: the same, slipping within its own run
+    base: {bits_per_byte_prose: 1, has_chat_template: 0}
+    run:
+      - {bits_per_byte_prose: 1.12, end_of_turn_probability: 0.9, trainer_loss: 0}
+      - {bits_per_byte_prose: 1.22, end_of_turn_probability: 0.9, trainer_loss: 0}
+    fires: [regressed]
+    quiet: [traded_for_chat]
+  - name: a base that could already chat
+    base: {bits_per_byte_prose: 1, has_chat_template: 1, end_of_turn_probability: 0.7}
+    run: [{bits_per_byte_prose: 1.2, end_of_turn_probability: 0.9, trainer_loss: 0}]
+    fires: [regressed]
+    quiet: [traded_for_chat]

@@ -51,7 +51,7 @@ rules:
   - name: degraded
     severity: critical
     when: now.bits_per_byte_prose > params.degradation_ratio * best.bits_per_byte_prose
-    unless: [collapsed, forgetting, expected_forgetting, traded_prose,
+    unless: [collapsed, forgetting, expected_forgetting, traded_prose, traded_for_chat,
              tokenizer_replaced, settings_broke_model, weights_rearranged, weights_replaced,
              dead_tensors, wild_values, norms_shifted, tokenizer_garbles]
     message: >-
@@ -67,7 +67,7 @@ rules:
         > greatest(params.regression_ratio, 1 + noise.bits_per_byte_prose)
       OR coalesce(now.bits_per_byte_prose / recent.bits_per_byte_prose
         > greatest(params.slip_ratio, 1 + noise.bits_per_byte_prose), false)
-    unless: [collapsed, degraded, forgetting, expected_forgetting, traded_prose,
+    unless: [collapsed, degraded, forgetting, expected_forgetting, traded_prose, traded_for_chat,
              tokenizer_replaced, settings_broke_model, weights_rearranged, weights_replaced,
              dead_tensors, wild_values, norms_shifted, tokenizer_garbles]
     message: >-
@@ -123,6 +123,25 @@ rules:
     causes: A tune for one task trades some general ability for it.
     advice: Mix in general text if the model must keep that ability.
 
+  # For a log with no held-out loss, as RL's, or one that began after the SFT that paid the price.
+  - name: traded_for_chat
+    severity: notice
+    when: >-
+      NOT now.trainer_loss IS NULL AND now.end_of_turn_probability > 0.5
+      AND (base.has_chat_template = 0 OR base.end_of_turn_probability < 0.1)
+      AND now.bits_per_byte_prose / best.bits_per_byte_prose BETWEEN params.regression_ratio
+        AND params.forgetting_allowance
+      AND NOT coalesce(now.bits_per_byte_prose > params.slip_ratio * recent.bits_per_byte_prose, false)
+      AND NOT coalesce(now.trainer_last_eval_loss > params.domain_slack * now.trainer_best_eval_loss, false)
+    unless: [collapsed, expected_forgetting, traded_prose,
+             tokenizer_replaced, settings_broke_model, weights_rearranged, weights_replaced,
+             dead_tensors, wild_values, norms_shifted, tokenizer_garbles]
+    message: >-
+      The model has given up some prose in learning to chat: prose loss is
+      {now.bits_per_byte_prose:.3f} bits per byte, from {best.bits_per_byte_prose:.3f}.
+    causes: A chat tune trades some general ability for taking turns.
+    advice: If this run began from an SFT, pass that with --base, which is a closer test.
+
   - name: forgetting
     severity: warning
     when: >-
@@ -134,7 +153,7 @@ rules:
         OR coalesce(now.domain_loss < (1 - params.adaptation_target) * base.domain_loss, false)
         OR coalesce(now.bits_per_byte_math <= params.domain_slack * best.bits_per_byte_math, false)
         OR coalesce(now.bits_per_byte_code <= params.domain_slack * best.bits_per_byte_code, false))
-    unless: [collapsed, expected_forgetting, traded_prose,
+    unless: [collapsed, expected_forgetting, traded_prose, traded_for_chat,
              tokenizer_replaced, settings_broke_model, weights_rearranged, weights_replaced,
              dead_tensors, wild_values, norms_shifted, tokenizer_garbles]
     message: >-
