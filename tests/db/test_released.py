@@ -80,10 +80,16 @@ def test_a_daemon_sends_what_waited_repeats_nothing_and_keeps_its_baselines(cli,
         "Critical: The weights have blown up (runs/recovered, step 400)",
         "Recovered: runs/broken",
     ]
-    assert "Go back to: runs/recovered/checkpoint-300" in str(slack.messages)
+    assert "last good checkpoint, runs/recovered/checkpoint-300, is gone" in str(slack.messages)
 
 
 def test_a_one_off_command_has_its_steps_for_history(cli):
     folder = write_checkpoint("runs/recovered", 400, scale=4)
     [result] = cli("check", folder, "--depth", "weights", "--format", "json").json
     assert (result["verdict"], result["last_good"]) == ("critical", "runs/recovered/checkpoint-300")
+
+
+def test_its_incidents_are_shown_whole(cli):
+    for number, run in enumerate(["recovered", "broken"], start=1):
+        whole = cli("alerts", number, "--format", "json", "--html", "page.html").json
+        assert whole["diff"]["a"] == f"runs/{run}/checkpoint-100"
