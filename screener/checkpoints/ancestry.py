@@ -26,7 +26,7 @@ _SIZES = ("hidden_size", "num_hidden_layers", "intermediate_size")
 _IN_LAYER = re.compile(r"\b\d+\..*weight")
 _TENSORS_READ, _VALUES_READ = 5, 4096
 # Fine-tunes lie a few percent from their base, and unrelated models 1.4.
-_NEAR = 0.2
+NEAR = 0.2
 
 
 def named_in_arguments(run: Folder) -> str | None:
@@ -50,7 +50,7 @@ def nearest_cached(folder: Folder) -> str | None:
                 if _shape(read_object(other, "config.json")) == _shape(config):
                     ours = ours or _matrices(folder)
                     distances[str(path)] = _distance(ours, _matrices(other))
-    return min(((far, at) for at, far in distances.items() if far < _NEAR), default=(0, None))[1]
+    return min(((far, at) for at, far in distances.items() if far < NEAR), default=(0, None))[1]
 
 
 def _cached_models() -> Iterator[Path]:

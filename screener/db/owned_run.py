@@ -16,5 +16,9 @@ def watch_owner(source: str) -> str:
     return f"watch {source}"
 
 
+def is_watch(owner: str) -> bool:
+    return owner.startswith(watch_owner(""))
+
+
 def base_owner(fingerprint: str, of: str) -> str:
     return f"base {fingerprint} of {of}"

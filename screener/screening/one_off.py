@@ -113,6 +113,8 @@ class OneOff:
             if base.error and not base.result:
                 raise base.error
         outcomes = list(each(lambda e: self._take(e, earlier.get(e.location.key)), entrants))
+        if len({entrant.location.run_key for entrant in entrants}) > 1:
+            outcomes = [self._with_base_since_measured(outcome) for outcome in outcomes]
         recorded = {o.id: (o.measurement, o.base) for o in outcomes if isinstance(o, _Recorded)}
         adopt_history(self.database, self.plan, recorded)
         self._judge({measurement.location.run_key for measurement, _ in recorded.values()})
@@ -174,6 +176,15 @@ class OneOff:
             if not ledger.should_wait(connection, state := ledger.state(connection, run_key)):
                 ledger.judge(connection, run_key, state)
         return _Recorded(number, replace(measurement, stages=()), base)
+
+    def _with_base_since_measured(self, outcome: _Outcome) -> _Outcome:
+        """So that it does not matter whether a run or its base was named first."""
+        if isinstance(outcome, Result) or outcome.measurement.description.declared_base:
+            return outcome
+        measurement = outcome.measurement
+        if self.plan.base or self.screener.base_of(measurement)[0] == outcome.base:
+            return outcome
+        return self._take(Entrant(measurement.location, measurement.fingerprint), None)
 
     def _judge(self, run_keys: set[str]) -> None:
         ledger = self.plan.ledger

@@ -31,6 +31,7 @@ from screener.screening.bases import Base, Bases
 from screener.screening.ledger import Ledger
 from screener.screening.locks import Locks
 from screener.screening.plan import Plan
+from screener.screening.recognition import Recogniser
 from screener.sources.folders import open_folder
 from screener.sources.targets import resolve
 
@@ -63,6 +64,7 @@ class Screener:
         self.bases = Bases(self._find, self._screen_base, database.clock, retries)
         self._measurer, self._stop, self._attempt = measurer, stop, attempt
         self._locks = Locks()
+        self._recogniser = Recogniser(database, plan.ledger.owner, self.bases.locate)
         self._in_hand: LRUCache[str, tuple[Stage, ...]] = LRUCache(_MOST_IN_HAND)
         """What has been measured and may not have been stored yet, by fingerprint."""
         self._warned_of: dict[str, str] = {}
@@ -88,6 +90,8 @@ class Screener:
     def base_of(self, measurement: Measurement, *, wait: bool = True) -> tuple[BaseRef, Base]:
         """Unless it may ``wait``, a base that has not been measured is left out."""
         target = self.plan.base_target(measurement.description.declared_base)
+        if target is None and self.plan.compares:
+            target = self._recogniser.base_of(measurement)
         if target is None or not self.plan.compares or measurement.unreadable:
             return BaseRef(target, measurement.borrowed), Base()
         base = self.bases.screened(target) if wait else self.bases.locate(target)
