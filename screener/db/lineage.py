@@ -10,7 +10,7 @@ from screener.db.database import Connection
 from screener.db.owned_run import IN_RUN, OwnedRun
 from screener.db.reading import read
 from screener.db.times import to_stored
-from screener.judge.echoes import Echoes, Holding, Mark, pair_up, part_marks, whole_marks
+from screener.judge.echoes import Echo, Echoes, Holding, Mark, pair_up, part_marks, whole_marks
 from screener.judge.entry import Entry, Memory
 from screener.judge.fold import Outline
 from screener.judge.rollbacks import Save
@@ -114,9 +114,9 @@ def echoes(
     """
     places = {row[1]: row for row in connection.execute(query, run).fetchall()}
     pairs = pair_up(Holding(mark, *places[number]) for mark, number in held if number in places)
-    ids = sorted(set(chain(*pairs.values())))
+    ids = sorted({number for pair in pairs.values() for number in pair[:2]})
     holders = {entry.result.id: entry for entry in read(connection, ids, signed=ids)}
-    return {mark: [holders[number] for number in pair] for mark, pair in pairs.items()}
+    return {mark: Echo(holders[a], holders[b], apart) for mark, (a, b, apart) in pairs.items()}
 
 
 def saves_if_disordered(connection: Connection, run: OwnedRun, *, steady: bool) -> list[Save]:

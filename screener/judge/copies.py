@@ -20,8 +20,8 @@ _Digests = Mapping[str, int]
 
 def implicated(now: Entry, echoes: Echoes) -> list[Entry]:
     """The earlier checkpoints that may turn out to be copies of this one, now that it is known."""
-    pairs = (pair for pair in echoes.values() if pair[1].result.id == now.result.id)
-    return [first for first, _ in pairs if _may_be_copied_from(first, now)]
+    own = (echo for echo in echoes.values() if echo.again.result.id == now.result.id)
+    return [echo.first for echo in own if _may_be_copied_from(echo.first, now, echo.apart)]
 
 
 def copies(now: Entry, neighbours: Sequence[Entry], echoes: Echoes) -> dict[str, Reading]:
@@ -45,9 +45,13 @@ def copies(now: Entry, neighbours: Sequence[Entry], echoes: Echoes) -> dict[str,
 
 def _sources(now: Entry, shared: Iterable[Mark], echoes: Echoes) -> list[Entry]:
     """The checkpoints that it may have taken these marks from, in step order."""
-    holders = {e.result.id: e for mark in shared for e in echoes.get(mark, ())}
-    suspects = (other for other in holders.values() if _may_be_copied_from(now, other))
-    return sorted(suspects, key=lambda other: (other.position, other.result.id))
+    suspects = {
+        other.result.id: other
+        for echo in filter(None, map(echoes.get, shared))
+        for other in (echo.first, echo.again)
+        if _may_be_copied_from(now, other, echo.apart)
+    }
+    return sorted(suspects.values(), key=lambda other: (other.position, other.result.id))
 
 
 def _has_trained(entry: Entry) -> bool:
@@ -55,14 +59,14 @@ def _has_trained(entry: Entry) -> bool:
     return (entry.result.step or 0) >= _FIRST_MOVING_STEP
 
 
-def _may_be_copied_from(now: Entry, other: Entry) -> bool:
+def _may_be_copied_from(now: Entry, other: Entry, apart: bool) -> bool:
     if not _has_trained(now) or other.position == now.position:
         return False
     if other.position < now.position:
         return True
     ours, theirs = now.measurement.saved_at, other.measurement.saved_at
-    # The Hub gives no save times, so there either of the two may be the copy.
-    return _has_trained(other) and (ours is None or theirs is None or theirs <= ours)
+    # Times in step order are also what a download leaves, so they clear only the start of a stall.
+    return _has_trained(other) and (apart or ours is None or theirs is None or theirs <= ours)
 
 
 def _reverted(now: Entry, earlier: Sequence[Entry], echoes: Echoes) -> Iterator[Reading]:

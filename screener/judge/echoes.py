@@ -1,7 +1,7 @@
 """Finds which steps of a run share content, from a few hashes of each, however long the run."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Mapping
 from datetime import datetime
 from functools import reduce
 from heapq import nsmallest
@@ -17,8 +17,19 @@ _MARKED_TENSORS = 64
 
 Mark = int | str
 """The hash of a part of the weights, or of the whole."""
-Echoes = Mapping[Mark, Sequence[Entry]]
-"""A mark that turns up at several steps → the first that holds it, and the oldest of the rest."""
+
+
+class Echo(NamedTuple):
+    """A mark that turns up at several steps."""
+
+    first: Entry
+    again: Entry
+    """The oldest of the rest."""
+    apart: bool
+    """Whether a step between them lacks it, so that training did not simply stand still."""
+
+
+Echoes = Mapping[Mark, Echo]
 
 
 class Holding(NamedTuple):
@@ -41,7 +52,7 @@ def part_marks(signature: Signature) -> set[int]:
     return {*(reduce(xor, digests, 0) for digests in files), *lowest}
 
 
-def pair_up(holdings: Iterable[Holding]) -> dict[Mark, tuple[int, int]]:
+def pair_up(holdings: Iterable[Holding]) -> dict[Mark, tuple[int, int, bool]]:
     """`Echoes`, by id."""
     by_mark = defaultdict(list)
     for holding in holdings:
@@ -49,9 +60,9 @@ def pair_up(holdings: Iterable[Holding]) -> dict[Mark, tuple[int, int]]:
     pairs = {}
     for mark, held in by_mark.items():
         # A tensor that merely stays frozen has not turned up again.
-        turns = {holding.turn for holding in held} if isinstance(mark, int) else set()
-        first, *rest = sorted(holding for holding in held if holding.turn - 1 not in turns)
+        turns, is_whole = {holding.turn for holding in held}, isinstance(mark, str)
+        first, *rest = sorted(h for h in held if is_whole or h.turn - 1 not in turns)
         if later := [holding for holding in rest if holding.position > first.position]:
             oldest = min(later, key=lambda h: h.saved_at.timestamp() if h.saved_at else 0)
-            pairs[mark] = (first.id, oldest.id)
+            pairs[mark] = (first.id, oldest.id, first.turn + 1 not in turns)
     return pairs

@@ -10,7 +10,7 @@ from itertools import groupby
 
 from screener.core.verdicts import Verdict
 from screener.judge.baselines import Baselines
-from screener.judge.echoes import Echoes, Holding, pair_up, part_marks, whole_marks
+from screener.judge.echoes import Echo, Echoes, Holding, pair_up, part_marks, whole_marks
 from screener.judge.entry import BaseRef, Entry
 from screener.judge.judge import Judge
 from screener.judge.judgement import Result
@@ -128,7 +128,7 @@ def judge_run(
         for mark in {*whole_marks(each.signature)} | part_marks(each.signature)
         if each.location.step is not None
     )
-    echoes = {mark: [entries[n] for n in pair] for mark, pair in pairs.items()}
+    echoes = {mark: Echo(entries[a], entries[b], apart) for mark, (a, b, apart) in pairs.items()}
     bases: dict[int | None, Measurement] = {0: base} if base else {}
     outline = Outline(entries[-1].position, bool(stepped), accepted[:1], ended, echoes, bases)
     return [entry.result for entry in Fold(criteria, outline).judge(entries)]

@@ -1,6 +1,7 @@
 """Copies and movement, from real files through the whole pipeline."""
 
 import json
+import os
 import shutil
 from pathlib import Path
 
@@ -75,6 +76,19 @@ def test_a_later_shard_copied_over_an_earlier_step_is_named(cli):
     found = alarms(cli("check", "run", "--depth", "weights", "--format", "json"))
     assert found.keys() == {200, 400}
     assert f"{SECOND}, as in run/checkpoint-400" in found[200]
+
+
+@pytest.mark.parametrize(
+    ("source", "target", "files", "flagged"),
+    [(400, 200, SHARDS, {200, 400}), (400, 200, [SECOND], {200, 400}), (200, 300, SHARDS, {300})],
+    ids=["a late step over an early one", "a late shard", "a stall"],
+)
+def test_files_downloaded_in_step_order_clear_no_copy(cli, source, target, files, flagged):
+    copy(source, target, *files)
+    for step in STEPS:
+        for path in Path(f"run/checkpoint-{step}").iterdir():
+            os.utime(path, (1e9 + step,) * 2)
+    assert alarms(cli("check", "run", "--depth", "weights", "--format", "json")).keys() == flagged
 
 
 @pytest.mark.parametrize(
