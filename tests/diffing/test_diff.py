@@ -20,6 +20,7 @@ from screener.measure.probe.prober import Job
 from screener.reports.diff import print_diff, render_diff
 from screener.reports.formats import Format
 from tests.support import layouts
+from tests.support.hub import FakeHub
 from tests.support.models import save, tiny_llama, tiny_tokenizer, trained_llama
 from tests.support.probing import CPU, REFERENCE, checkpoint_at
 
@@ -135,6 +136,17 @@ def test_damage_is_located_measured_and_judged(diff, a, b, capsys):
     lines = capsys.readouterr().out.splitlines()
     assert ["mlp.down_proj", "··██", "3100%"] in map(str.split, lines)
     assert ["mlp.up_proj", "····", "0%"] in map(str.split, lines)
+
+
+def test_models_on_the_hub_give_what_their_folders_give(diff, a, b):
+    on_disk = diff(a, save(scaled(DOWN, 2), b))
+    with FakeHub() as hub:
+        hub.publish("org/m", a)
+        commit = hub.publish("org/m", b, branch="tuned")
+        for found in (diff("org/m", "org/m@tuned"), diff(a, "org/m@tuned")):
+            assert (found.b.revision, found.unchecked) == (commit, {})
+            assert moved(found.tensors) == {DOWN: pytest.approx(1)}
+            assert (found.kl, found.loss_change) == (on_disk.kl, on_disk.loss_change)
 
 
 def test_gguf_is_compared_under_transformers_names_and_by_its_own_settings(diff, a):

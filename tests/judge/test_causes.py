@@ -1,5 +1,6 @@
 """Models that load and are wrong all the same: each is measured for real, and its cause named."""
 
+import codecs
 import json
 
 import pytest
@@ -15,8 +16,16 @@ from screener.measure.probe.model import LanguageModel
 from screener.measure.probe.reference import ReferenceText
 from screener.measure.recipe import Recipe
 from screener.sources.targets import resolve
-from tests.measure.test_faults import E, H, adapter, edited, noise, tied, with_value
-from tests.support.models import save, tiny_llama, tiny_tokenizer, train, trained_llama
+from tests.measure.test_faults import E, H, adapter, edited, noise, renamed, tied, with_value
+from tests.support.models import (
+    corpus,
+    save,
+    tiny_llama,
+    tiny_tokenizer,
+    train,
+    train_tokenizer,
+    trained_llama,
+)
 from tests.support.probing import CPU
 
 CRITERIA = Criteria(load_policy([]))
@@ -154,6 +163,7 @@ ALONE = {
         "(id 0), but eos_token_id is [300]",
     ),
     "undeclared_quantization": (edited(in_float8), "float8"),
+    "config_mismatch": (edited(renamed("model.")), "will not load"),
     "adapter_inert": (
         adapter(
             2, lambda ts: {n.replace(".layers", ".language_model.layers"): t for n, t in ts.items()}
@@ -202,6 +212,7 @@ AGAINST_THE_BASE = {
         with_file("generation_config.json", lambda c: c.update(eos_token_id=300)),
         "eos_token_id went from [0] to [300]",
     ),
+    "norms_shifted": (edited(each(["norm"], lambda t: t - 1)), "norm weights are negative"),
     "equals_base": (edited(), "equal to those of its base"),
 }
 HARMLESS = {
@@ -215,6 +226,11 @@ HARMLESS = {
         tuned(),
     ),
     "a new chat template": chat(tuned()),
+}
+UNLIKE_OUR_TEXT = {
+    "early pretraining": (corpus()[:40_000], 5),
+    "code": (corpus()[-60_000:], 60),
+    "another language": (codecs.encode(corpus()[:60_000], "rot13"), 60),
 }
 
 
@@ -259,6 +275,46 @@ def test_the_step_before_serves_where_there_is_no_base(judge):
     result = judge(tuned(), edited(each(["k_proj"], rotary)))
     assert_named(result, "weights_rearranged", "checkpoint-100: self_attn.k_proj in every layer")
     assert_named(judge(chat(tuned()), tuned(2)), "ending_changed", "the chat template is gone")
+
+
+def test_rows_that_the_base_had_are_missed(judge):
+    def padded():
+        model = trained_llama()
+        model.resize_token_embeddings(776)
+        return model
+
+    assert_named(judge(tuned(), base=edited(model=padded)), "rows_lost", "from 776 to 768")
+
+
+def test_a_run_ruined_before_its_first_save_is_flagged_alone_and_has_no_last_good(judge):
+    def ruined(steps):
+        return edited(model=lambda: train(trained_llama(), steps, learning_rate=1))
+
+    result = judge(ruined(4), ruined(8), depth=Depth.PROBE)
+    assert (result.verdict != "ok", result.last_good) == (True, None)
+
+
+def test_steps_that_passed_alone_are_no_last_good_once_the_base_shows_their_fault(cli, tmp_path):
+    edited()(tmp_path / "base")
+    for step in (1, 2):
+        edited(each(["_proj"], lambda t, n=step: t * (3 - n / 10)))(tmp_path / f"run/step-{step}0")
+    options = ("--depth", "weights", "--format", "json")
+    assert cli("check", "run", *options).json[-1]["last_good"] == "run/step-10"
+    [last] = cli("check", "run/step-20", "--base", "base", *options).json
+    assert (last["verdict"], last["last_good"]) == ("critical", None)
+
+
+@pytest.mark.parametrize("case", UNLIKE_OUR_TEXT)
+def test_a_model_that_has_not_learnt_english_stays_quiet(judge, case):
+    def build(path):
+        text, steps = UNLIKE_OUR_TEXT[case]
+        tokenizer = train_tokenizer(text.splitlines(), 768)
+        rows = torch.tensor(tokenizer(text)["input_ids"])
+        model = train(tiny_llama(), steps, sequences=rows[: len(rows) // 32 * 32].view(-1, 32))
+        save(model, path, tokenizer=tokenizer)
+
+    result = judge(build, depth=Depth.PROBE)
+    assert (result.verdict, result.depth) == ("ok", "probe")
 
 
 def test_a_resume_from_the_base_is_noticed(judge):

@@ -71,10 +71,10 @@ def training_sequences(length=32):
     return ids[: len(ids) // length * length].view(-1, length)
 
 
-def train(model, steps, *, learning_rate=5e-3, seed=0):
+def train(model, steps, *, learning_rate=5e-3, seed=0, sequences=None):
     import torch
 
-    sequences = training_sequences()
+    sequences = training_sequences() if sequences is None else sequences
     generator = torch.Generator().manual_seed(seed)
     optimizer = torch.optim.AdamW(model.parameters(), lr=learning_rate)
     model.train()
