@@ -41,6 +41,7 @@ def write_llama(
     key_width: int | None = None,
     tied: bool = False,
     body: bool = True,
+    seed: int = 0,
 ) -> int:
     """Returns the size of the weights in bytes. Without ``body``, the layers are left as zeros."""
     inner, key_width = inner or 3 * width, key_width or width
@@ -59,7 +60,7 @@ def write_llama(
         "tie_word_embeddings": tied,
     }
     (folder / "config.json").write_text(json.dumps(config))
-    return _write_safetensors(folder / "model.safetensors", shapes, filled)
+    return _write_safetensors(folder / "model.safetensors", shapes, filled, seed)
 
 
 def write_gguf(
@@ -98,18 +99,18 @@ def write_gguf(
     writer.close()
 
 
-def _pool() -> np.ndarray:
-    return np.random.default_rng(0).normal(0.005, 0.02, _POOL_VALUES).astype(ml_dtypes.bfloat16)
+def _pool(seed: int = 0) -> np.ndarray:
+    return np.random.default_rng(seed).normal(0.005, 0.02, _POOL_VALUES).astype(ml_dtypes.bfloat16)
 
 
-def _write_safetensors(path: Path, shapes: Shapes, filled: int | None) -> int:
+def _write_safetensors(path: Path, shapes: Shapes, filled: int | None, seed: int) -> int:
     header, size = {}, 0
     for name, shape in shapes.items():
         start, size = size, size + 2 * math.prod(shape)
         header[name] = {"dtype": "BF16", "shape": shape, "data_offsets": [start, size]}
     encoded = json.dumps(header).encode()
     encoded += b" " * (-len(encoded) % 8)
-    pool = _pool().tobytes()
+    pool = _pool(seed).tobytes()
     with path.open("wb") as file:
         file.write(struct.pack("<Q", len(encoded)) + encoded)
         for _ in range(0, filled or size, len(pool)):

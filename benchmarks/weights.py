@@ -1,11 +1,13 @@
 """Speed and memory without a forward pass, each beside its baseline.
 
-python -m benchmarks.weights [gpt2] [head] [scan] [sample] [--weightwatcher PYTHON]
+python -m benchmarks.weights [gpt2] [head] [scan] [sample] [stored] [--weightwatcher PYTHON]
+python -m benchmarks.weights since --checkout FOLDER
 """
 
 import argparse
 import json
 import shutil
+import statistics
 import sys
 import tempfile
 from pathlib import Path
@@ -106,10 +108,40 @@ def sample(scratch: Path) -> None:
     print_table(["Checkpoint", "Read at depth `sample`", "Seconds", "Peak MB"], [line])
 
 
+def stored(scratch: Path) -> None:
+    """What is kept depends on the number of tensors, so these have a 7B model's, but narrow."""
+    saves, store = 24, scratch / "run.duckdb"
+    sizes = []
+    for step in range(1, saves + 2):
+        folder = scratch / f"run/checkpoint-{step}"
+        write_llama(folder, rows=2000, width=128, layers=32, tied=False, seed=step)
+        if step in (1, saves + 1):
+            options = ["--depth", "weights", "--db", store]
+            run([SCREENER, "check", folder.parent, *options], exit_codes=(0, 1))
+            sizes.append(sum(file.stat().st_size for file in scratch.glob(f"{store.name}*")))
+    growth = (sizes[1] - sizes[0]) / saves / 1e3
+    print_table(["Checkpoints of 291 tensors", "The store grows by"], [[saves, f"{growth:.0f} kB"]])
+
+
+def since(checkout: Path) -> None:
+    """Depth `weights` beside an earlier commit's, which has this environment's packages."""
+    folder = public_model("HuggingFaceTB/SmolLM2-360M")
+
+    def seconds(code: Path) -> float:
+        command = ["env", "-C", code, sys.executable, "-m", "screener", "check", folder]
+        return run([*command, "--depth", "weights", "--db", ":memory:"]).cpu_seconds
+
+    turns = [(seconds(checkout), seconds(Path.cwd())) for _ in range(5)]
+    then, now = (statistics.median(side) for side in zip(*turns, strict=True))
+    line = [f"{then:.2f}", f"{now:.2f}", f"{now / then:.2f}"]
+    print_table(["Then, CPU s", "Now, CPU s", "Ratio"], [line])
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("parts", nargs="*", default=["gpt2", "head", "scan", "sample"])
+    parser.add_argument("parts", nargs="*", default=["gpt2", "head", "scan", "sample", "stored"])
     parser.add_argument("--weightwatcher", metavar="PYTHON", help="a Python that has it installed")
+    parser.add_argument("--checkout", type=Path, help="of the commit that `since` compares with")
     arguments = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         parts = {
@@ -117,6 +149,8 @@ def main() -> None:
             "head": lambda: head(Path(scratch)),
             "scan": lambda: scan(Path(scratch)),
             "sample": lambda: sample(Path(scratch)),
+            "stored": lambda: stored(Path(scratch)),
+            "since": lambda: since(arguments.checkout),
         }
         for part in arguments.parts:
             parts[part]()

@@ -4,10 +4,11 @@ It can be stopped and started again. Once everything is measured, it only judges
 """
 
 import argparse
+from dataclasses import replace
 from pathlib import Path
 
 from benchmarks.validation import report
-from benchmarks.validation.measuring import Measurements
+from benchmarks.validation.measuring import DEPTHS, Measurements
 from benchmarks.validation.plan import LINEAGES
 from benchmarks.validation.verdicts import Study
 from benchmarks.validation.workspace import Workspace
@@ -28,10 +29,15 @@ def main() -> None:
     parser.add_argument(
         "--tuning", action="store_true", help="use the seeds that thresholds are chosen on"
     )
+    parser.add_argument(
+        "--so-far", action="store_true", help="score the runs that are trained, and no public model"
+    )
     options = parser.parse_args()
     policy = load_policy(options.policy)
     workspace = Workspace(options.work.resolve())
     lineages = [lineage for lineage in LINEAGES if lineage.tuning == options.tuning]
+    if options.so_far:
+        lineages = [found for lineage in lineages if (found := workspace.so_far(lineage)).runs]
 
     untrained = [x for x in lineages if not all(workspace.is_trained(x, run) for run in x.runs)]
     if untrained:
@@ -41,20 +47,28 @@ def main() -> None:
 
         train_missing(workspace, untrained, options.prose)
     with Measurer(Resources()) as measurer:
-        _report(Study(workspace, Measurements(workspace, measurer), lineages), policy)
+        study = Study(workspace, Measurements(workspace, measurer), lineages)
+        _report(study, policy)
+        if not options.so_far:
+            report.print_public_models(study, policy, DEPTHS)
 
 
 def _report(study: Study, policy: Policy) -> None:
-    by_depth = {depth: study.outcomes(policy, depth) for depth in Depth}
-    report.print_totals("All rules", by_depth)
-    report.print_errors(by_depth[Depth.PROBE])
+    by_depth = {depth: study.outcomes(policy, depth) for depth in DEPTHS}
+    undeclared = replace(study, declares_domains=False)
+    told_less = {
+        "probe, no --domain": undeclared.outcomes(policy, Depth.PROBE),
+        "the same, no log": replace(undeclared, keeps_logs=False).outcomes(policy, Depth.PROBE),
+    }
+    report.print_totals(by_depth | told_less)
+    for title, outcomes in {"probe": by_depth[Depth.PROBE], **told_less}.items():
+        report.print_errors(title, outcomes)
     report.print_faults(by_depth)
     for depth in (Depth.PROBE, Depth.WEIGHTS):
         report.print_rules(f"Each rule at depth {depth}", policy, by_depth[depth])
     signals = load_policy([str(_SIGNALS)])
     report.print_rules("Each candidate signal", signals, study.outcomes(signals, Depth.WEIGHTS))
     report.print_gap_agreement(study)
-    report.print_public_models(study, policy, list(Depth))
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Measures the study's checkpoints with screener's own pipeline, once each at each depth."""
+"""Measures the study's checkpoints with screener's own pipeline, once each."""
 
 import pickle
 from functools import cache
@@ -8,10 +8,17 @@ from benchmarks.validation.plan import Lineage, Run
 from benchmarks.validation.workspace import Workspace
 from screener.core.depth import Depth
 from screener.core.location import Location
-from screener.measure.measurement import Measurement
+from screener.measure.assembly import assemble, with_provenance
+from screener.measure.measurement import Measurement, Stage
 from screener.measure.measurer import Measurer, current_fingerprint
 from screener.measure.recipe import Recipe
+from screener.sources.folders import open_folder
 from screener.sources.targets import resolve
+
+DEPTHS = (Depth.EMBEDDINGS, Depth.WEIGHTS, Depth.PROBE)
+"""Each adds a stage to the one before. Depth ``sample`` estimates the first."""
+
+_PRETRAINED_TOKENS = 1500  # About what the probe reads of a 7B model.
 
 
 class Measurements:
@@ -19,40 +26,51 @@ class Measurements:
 
     def __init__(self, workspace: Workspace, measurer: Measurer) -> None:
         self._workspace, self._measurer = workspace, measurer
-        self._recipes = {depth: Recipe.load(depth) for depth in Depth}
         self._folder = workspace.root / "measurements"
         self._folder.mkdir(parents=True, exist_ok=True)
+        self._measure = cache(self._assemble)
 
     def of_checkpoint(self, lineage: Lineage, run: Run, step: int, depth: Depth) -> Measurement:
-        location = resolve(str(self._workspace.checkpoint(lineage, run, step)))
-        return self._measure(location, depth, self._base(lineage) if run.lora else None)
+        folder = self._workspace.checkpoint(lineage, run, step)
+        base = self._base(lineage) if run.lora else None
+        return self._measure(str(folder), depth, bool(lineage.hub_model), base)
 
     def of_base(self, lineage: Lineage, depth: Depth) -> Measurement:
-        return self._measure(self._base(lineage), depth)
+        return self._measure(self._base(lineage), depth, bool(lineage.hub_model), None)
 
     def of_public(self, repo: str, depth: Depth) -> Measurement:
-        return self._measure(_downloaded(repo), depth)
+        return self._measure(_downloaded(repo), depth, True, None)
 
-    def _base(self, lineage: Lineage) -> Location:
+    def _base(self, lineage: Lineage) -> str:
         base = self._workspace.base(lineage)
-        return _downloaded(base) if lineage.hub_model else resolve(base)
+        return _downloaded(base) if lineage.hub_model else base
 
-    def _measure(
-        self, location: Location, depth: Depth, base: Location | None = None
-    ) -> Measurement:
-        recipe = self._recipes[depth]
-        name = f"{depth}-{recipe.digest}-{current_fingerprint(location)}"
-        file = self._folder / f"{name}.pickle"
-        if file.exists():
-            return pickle.loads(file.read_bytes())
-        measurement = self._measurer.measure(location, recipe, base)
-        if measurement.worth_retrying:
-            reason = measurement.unreadable or measurement.readings.values["probe_failed"].evidence
-            raise SystemExit(f"{location.name} could not be measured: {reason}")
-        file.write_bytes(pickle.dumps(measurement))
-        return measurement
+    def _assemble(self, path: str, depth: Depth, pretrained: bool, base: str | None) -> Measurement:
+        location, recipe = resolve(path), _recipe(depth, pretrained)
+        stages = self._stages(location, _recipe(Depth.PROBE, pretrained), base)
+        whole = assemble(location, recipe, [stages[each] for each in recipe.stages.values()])
+        with open_folder(location) as folder:
+            return with_provenance(whole, folder)
+
+    def _stages(self, location: Location, recipe: Recipe, base: str | None) -> dict[str, Stage]:
+        file = self._folder / f"{current_fingerprint(location)}.pickle"
+        stages = pickle.loads(file.read_bytes()) if file.exists() else {}
+        if not stages.keys() >= set(recipe.stages.values()):
+            lender = resolve(base) if base else None
+            made = self._measurer.measure(location, recipe, lender, [*stages.values()])
+            if made.worth_retrying:
+                reason = made.unreadable or made.readings.values["probe_failed"].evidence
+                raise SystemExit(f"{location.name} could not be measured: {reason}")
+            stages = {stage.recipe: stage for stage in made.stages}
+            file.write_bytes(pickle.dumps(stages))
+        return stages
 
 
 @cache
-def _downloaded(repo: str) -> Location:
-    return resolve(str(public_model(repo)))
+def _recipe(depth: Depth, pretrained: bool) -> Recipe:
+    return Recipe.load(depth, probe_tokens=_PRETRAINED_TOKENS if pretrained else None)
+
+
+@cache
+def _downloaded(repo: str) -> str:
+    return str(public_model(repo))

@@ -170,23 +170,18 @@ def lineage(model: str, seed: int) -> Lineage:
 
 LINEAGES = (
     lineage("tiny", 0),
-    lineage("distilgpt2", 7),
     lineage("tiny", 8),
-    lineage("tiny", 9),
     lineage("pythia-70m", 10),
     lineage("distilgpt2", 11),
 )
 
-PUBLIC_DECODERS = (
+PUBLIC_MODELS = (
     "distilbert/distilgpt2",
     "openai-community/gpt2",
     "EleutherAI/pythia-70m",
     "EleutherAI/pythia-160m",
     "HuggingFaceTB/SmolLM2-135M",
     "HuggingFaceTB/SmolLM2-135M-Instruct",
-)
-PUBLIC_MODELS = (
-    *PUBLIC_DECODERS,
     "google-t5/t5-small",
     "google/flan-t5-small",
     "distilbert/distilbert-base-uncased",

@@ -6,7 +6,7 @@ from statistics import median
 from scipy.stats import spearmanr
 
 from benchmarks.harness import print_table
-from benchmarks.validation.plan import PUBLIC_DECODERS, PUBLIC_MODELS, Fault, Lineage
+from benchmarks.validation.plan import PUBLIC_MODELS, Fault, Lineage
 from benchmarks.validation.scoring import Count, Outcome, false_alarms, harm_limits, hits, precision
 from benchmarks.validation.truth import Label
 from benchmarks.validation.verdicts import Study
@@ -28,10 +28,9 @@ _GAPS = {
 _BASES = {"HuggingFaceTB/SmolLM2-135M-Instruct": "HuggingFaceTB/SmolLM2-135M"}
 
 
-def print_totals(title: str, by_depth: ByDepth) -> None:
-    print(f"\n## {title}: warned or worse (tiny + pretrained)")
-    rows = [[depth, *_scores(outcomes)] for depth, outcomes in by_depth.items()]
-    print_table(["depth", *_SCORES], rows)
+def print_totals(by_case: Mapping[str, list[Outcome]]) -> None:
+    print("\n## Warned or worse (tiny + pretrained)")
+    print_table(["case", *_SCORES], [[case, *_scores(found)] for case, found in by_case.items()])
 
 
 def print_rules(title: str, policy: Policy, outcomes: list[Outcome]) -> None:
@@ -62,8 +61,8 @@ def print_faults(by_depth: ByDepth) -> None:
     print_table(["fault", *by_depth, "mild runs", "least harm caught", "most harm missed"], rows)
 
 
-def print_errors(outcomes: list[Outcome]) -> None:
-    print("\n## Every miss and false alarm")
+def print_errors(title: str, outcomes: list[Outcome]) -> None:
+    print(f"\n## Every miss and false alarm: {title}")
     rows = [
         [
             f"{o.lineage.name}/{o.run.name}",
@@ -102,7 +101,6 @@ def print_gap_agreement(study: Study) -> None:
         ]
 
     tiny = [lineage for lineage in study.lineages if not lineage.hub_model]
-    public = [study.measurements.of_public(repo, Depth.PROBE) for repo in PUBLIC_DECODERS]
     groups = {
         "tiny pretraining (median)": [measured(lineage, pretraining=True) for lineage in tiny],
         "tiny fine-tunes (median)": [measured(lineage, pretraining=False) for lineage in tiny],
@@ -111,7 +109,6 @@ def print_gap_agreement(study: Study) -> None:
             for lineage in study.lineages
             if lineage.hub_model
         },
-        "public decoders": [public],
     }
     rows = [
         [name, len(sets[0]), *(_agreement(sets, *metrics) for metrics in _GAPS.values())]

@@ -1,7 +1,7 @@
 """Judges each run in step order, and sets every verdict beside the truth."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from benchmarks.validation.measuring import Measurements
 from benchmarks.validation.plan import Lineage, Run
@@ -18,6 +18,8 @@ class Study:
     workspace: Workspace
     measurements: Measurements
     lineages: list[Lineage]
+    declares_domains: bool = True
+    keeps_logs: bool = True
 
     def outcomes(self, policy: Policy, depth: Depth) -> list[Outcome]:
         return [o for lineage in self.lineages for o in self._of_lineage(lineage, policy, depth)]
@@ -30,7 +32,9 @@ class Study:
                 self.measurements.of_checkpoint(lineage, owner, step, depth)
                 for owner, step in _checkpoints(run)
             ]
-            criteria = Criteria(policy, run.domain)
+            if not self.keeps_logs:
+                history = [m.described_as(replace(m.description, logged={})) for m in history]
+            criteria = Criteria(policy, run.domain if self.declares_domains else None)
             results = judge_run(history, criteria, None if run.from_scratch else base, ended=True)
             # A trunk's checkpoints are a branch's history, but count only once: for the trunk.
             own = zip(label_run(run, losses), results[-len(run.saves) :], strict=True)

@@ -1,7 +1,7 @@
 """Where the study keeps its checkpoints, held-out losses and measurements."""
 
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from benchmarks.validation.plan import Lineage, Run
@@ -26,6 +26,9 @@ class Workspace:
 
     def is_trained(self, lineage: Lineage, run: Run) -> bool:
         return self._losses_file(lineage, run).exists()
+
+    def so_far(self, lineage: Lineage) -> Lineage:
+        return replace(lineage, runs=tuple(r for r in lineage.runs if self.is_trained(lineage, r)))
 
     def losses(self, lineage: Lineage, run: Run) -> dict[int, Losses]:
         """By step. Step 0 is the base, and is there for a run that starts from one."""
