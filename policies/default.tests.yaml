@@ -65,13 +65,12 @@ cases:
     fires: [regressed]
   - name: a good log excuses only so much
     base: {bits_per_byte_prose: 1}
+    run: [{<<: *traded, bits_per_byte_prose: 1.4}]
+    fires: [degraded]
+  - name: a conversion that carries its source's log
+    base: {bits_per_byte_prose: 1, step: 100}
     run: [{<<: *traded, bits_per_byte_prose: 1.3}]
     fires: [degraded]
-  - name: and more where the probe's own conversations agree
-    base: {bits_per_byte_prose: 1, bits_per_byte_chat: 1}
-    run: [{<<: *traded, bits_per_byte_prose: 1.3, bits_per_byte_chat: 0.8}]
-    fires: [traded_prose]
-    quiet: [degraded]
   - {name: overfitting, domain: math, run: [{domain_loss: 0.6}, {domain_loss: 0.8}], fires: [domain_regressed]}
   - name: no gain by the end
     domain: math
@@ -127,11 +126,21 @@ cases:
   - {name: no tokenizer, run: [{probe_skipped: 1}], fires: [not_probed]}
   - name: a run that ends where it began
     finished: true
-    base: {bits_per_byte_prose: 1, bits_per_byte_math: 1, bits_per_byte_code: 1}
-    run:
-      - {bits_per_byte_prose: 1, bits_per_byte_math: 0.998, bits_per_byte_code: 1,
-         body_moved_from_base: 0.002}
+    run: [&still {loss_change_from_base: 0.003, body_moved_from_base: 0.002}]
     fires: [barely_tuned]
+  - {name: the same so far, run: [*still], quiet: [barely_tuned]}
+  - {name: a gentle preference tune, finished: true, run: [{<<: *still, trainer_gain: 0.2}], quiet: [barely_tuned]}
+  - name: rewards too noisy to tell
+    finished: true
+    run: [{<<: *still, trainer_gain: 0, trainer_reward: 0.4}]
+    quiet: [barely_tuned]
+  - {name: a cast of a run's last step, finished: true, base: {step: 100}, run: [*still], quiet: [barely_tuned]}
+  - name: unused tokens move together under a tied head
+    run: [{new_rows_apart: 0.00004, input_rows_moved_from_base: 0.08}]
+    fires: [added_tokens_untrained]
+  - name: new tokens in a warm-up
+    run: [{new_rows_apart: 0.00004, input_rows_moved_from_base: 0.00002}]
+    quiet: [added_tokens_untrained]
   - name: RL after an SFT, held to the base before both
     base: {bits_per_byte_prose: 1, has_chat_template: 0}
     run: [{bits_per_byte_prose: 1.27, end_of_turn_probability: 0.9, trainer_loss: 0}]

@@ -11,15 +11,15 @@ params:
   # Against the run's recent level: in tiny runs, 11% on held-out text read as 7% on the built-in.
   slip_ratio: 1.05
   degradation_ratio: 1.25
-  # Ordinary math tunes raised prose loss by 11 to 26%.
+  # Ordinary math tunes raised prose loss by 11 to 26%, and a sound SFT of pythia-70m by 23%.
   forgetting_allowance: 1.35
-  # The same, on the trainer's word alone, which says nothing of damage done in saving.
-  trade_allowance: 1.25
   # A domain's loss this near its best is still being learned; the probe's error is under 2%.
   domain_slack: 1.02
   # On the built-in math text, proper tunes gained 1 to 6% and starved ones 0 to 2%. Your own
   # held-out text shows several times the gain, so raise this if you give some.
   adaptation_target: 0.01
+  # Starved tunes moved up to 0.5%, and tiny ones with nothing left to learn 5%.
+  least_movement: 0.01
   # No healthy pilot checkpoint left 0.8 to 2 times the previous norm.
   growth_ratio: 2.0
   shrink_ratio: 0.8
@@ -28,6 +28,8 @@ params:
   update_spike_ratio: 5.0
   # Untrained added rows moved under 1% as far as the others, in 8 of 8 pilot runs.
   added_rows_ratio: 0.01
+  # Under a tied head such rows do move, but together: they stayed 0.00004 apart, and trained ones 0.04.
+  twin_rows_apart: 0.001
   # The stand-ins for a forward pass. A third of their firings were false, so they are notices.
   gap_target: 0.01
   epsilon_change: 0.10
@@ -99,15 +101,14 @@ rules:
   - name: traded_prose
     severity: notice
     # One evaluation is always the best, so it must also lie below where training began.
-    # Between evaluations, the training loss stands in.
+    # Between evaluations, the training loss stands in. A conversion may carry its source's log.
     when: >-
       (now.bits_per_byte_prose / best.bits_per_byte_prose
           > greatest(params.regression_ratio, 1 + noise.bits_per_byte_prose)
         OR coalesce(now.bits_per_byte_prose / recent.bits_per_byte_prose
           > greatest(params.slip_ratio, 1 + noise.bits_per_byte_prose), false))
-      AND now.bits_per_byte_prose <= best.bits_per_byte_prose * CASE
-        WHEN now.bits_per_byte_chat <= params.domain_slack * best.bits_per_byte_chat
-        THEN params.forgetting_allowance ELSE params.trade_allowance END
+      AND now.bits_per_byte_prose <= params.forgetting_allowance * best.bits_per_byte_prose
+      AND NOT coalesce(now.step = base.step, false)
       AND now.trainer_last_eval_loss <= params.domain_slack * now.trainer_best_eval_loss
       AND (now.trainer_last_eval_loss < now.trainer_first_eval_loss
         OR coalesce(now.trainer_last_eval_loss < now.trainer_first_loss, true))
@@ -186,20 +187,26 @@ rules:
       Check which parameters train and on what, and train longer or faster. If a small gain is
       enough, lower the param adaptation_target.
 
-  # Only a notice, because a sound preference tune of a large model may move no further.
+  # A sound preference tune may move no further and change no more, but its log shows a gain.
+  # The noisier the log, the less the losses may have changed.
   - name: barely_tuned
-    severity: notice
+    severity: warning
     when: >-
-      now.finished AND now.step > 1 AND now.domain IS NULL AND now.body_moved_from_base < 0.01
-      AND abs(now.bits_per_byte_prose / base.bits_per_byte_prose - 1) < 0.005
-      AND abs(now.bits_per_byte_math / base.bits_per_byte_math - 1) < 0.005
-      AND abs(now.bits_per_byte_code / base.bits_per_byte_code - 1) < 0.005
+      now.finished AND now.domain IS NULL AND now.body_moved_from_base < params.least_movement
+      AND now.loss_change_from_base < params.adaptation_target * CASE
+        WHEN NOT now.trainer_reward IS NULL THEN 0.2
+        WHEN now.trainer_gain IS NULL OR now.trainer_eval_age IS NULL THEN 0.5 ELSE 1 END
+      AND (now.trainer_gain IS NULL OR now.trainer_gain < params.adaptation_target)
+      AND coalesce(now.step > 1, NOT now.trainer_gain IS NULL) AND base.step IS DISTINCT FROM coalesce(now.step, -1)
     unless: [equals_base, adapter_inert]
     message: >-
-      The run may be under-adapted: it ended {now.body_moved_from_base:.2%} from its base, with
-      every loss within 0.5% of the base's.
-    causes: Too low a learning rate, too few steps, or frozen layers.
-    advice: Pass --domain and --reference-text with held-out text, to measure what it gained.
+      The tune learned too little: it ended {now.body_moved_from_base:.2%} from its base, no loss
+      changed by more than {now.loss_change_from_base:.2%}, and no log of its trainer's shows a
+      gain of {params.adaptation_target:.0%}.
+    causes: Too low a learning rate, too few steps, frozen layers, or labels that are all masked.
+    advice: >-
+      Train longer or faster. To measure what it gained on its task, pass --domain and
+      --reference-text with held-out text. If a small gain is enough, lower the param adaptation_target.
 
   - name: weights_diverged
     severity: critical
@@ -252,11 +259,13 @@ rules:
     severity: warning
     when: >-
       now.added_input_rows_turned <= params.added_rows_ratio * now.input_rows_turned
-      AND now.scored_rows > base.scored_rows + 1
+        AND now.scored_rows > base.scored_rows + 1
+      OR NOT now.new_rows_apart IS NULL AND now.new_rows_apart < least(params.twin_rows_apart,
+        0.1 * coalesce(nullif(now.input_rows_moved_from_base, 0), now.body_moved_from_base, 0))
     unless: [untrained_tokens]
     message: >-
-      The added tokens' input rows have not trained since {evidence.added_input_rows_turned}: they
-      turned by {now.added_input_rows_turned:.2g}, and the other rows by {now.input_rows_turned:.2g}.
+      The added tokens have not trained: while other weights moved, their rows stood still or stayed
+      copies of one another. The tokens are {evidence.new_rows_apart}.
     causes: The embeddings are frozen, as under plain LoRA, or the tokens never occur in the data.
     advice: Train the embeddings and the head, on data tokenized with the new tokenizer.
 

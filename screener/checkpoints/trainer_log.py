@@ -10,6 +10,8 @@ from typing import Any, NamedTuple
 
 import msgspec
 
+from screener.checkpoints.trend import sure_fall
+
 # A metric, and the keys under which TRL's trainers log it.
 _TRAINING_KEYS = {
     "loss": ("loss",),
@@ -22,7 +24,7 @@ _TRAINING_KEYS = {
     "chosen_reward": ("rewards/chosen",),
     "chosen_logp": ("logps/chosen",),
 }
-_ALSO_AT_THE_START = ("loss", "reward", "entropy", "chosen_logp")
+_ALSO_AT_THE_START = ("loss", "entropy", "chosen_logp")
 # One batch is noisy, so a value is the mean of a few entries, within this share of the steps.
 _MOST_AVERAGED, _NEAR = 5, 0.1
 _MOST_SEARCHED = 200  # Entries at each end; those of evaluations lie between the others.
@@ -64,6 +66,8 @@ def read_log(history: bytes, step: int) -> dict[str, Logged]:
         found |= _held_out_reward(evaluations, step)
     else:
         found |= _held_out_loss(evaluations, step)
+    series = "reward" if objective == "reward" else "loss"
+    found |= _gain(oldest_first, newest_first, series, step, found)
     return {f"trainer_{name}": each._replace(objective=objective) for name, each in found.items()}
 
 
@@ -88,6 +92,30 @@ def _mean_at_edge(entries: Sequence[_Entry], keys: Sequence[str], step: int) -> 
     steps, values = zip(*(p for p in (points[0], *near) if not math.isnan(p[1])), strict=True)
     span = f"step {edge}" if len(steps) == 1 else f"the mean of steps {min(steps)} to {max(steps)}"
     return Logged(_mean(values), span)
+
+
+def _gain(
+    oldest_first: Sequence[_Entry],
+    newest_first: Sequence[_Entry],
+    series: str,
+    step: int,
+    found: dict[str, Logged],
+) -> dict[str, Logged]:
+    """The more of what the training series and the held-out loss show."""
+    sign, gains = -1 if series == "reward" else 1, []
+
+    def between(entries: Sequence[_Entry], low: float, high: float) -> list[float]:
+        inside = (values for at, values in entries if low * step < at <= high * step)
+        logged = (values.get(key) for values in inside for key in _TRAINING_KEYS[series])
+        return [sign * value for value in map(_number, logged) if not math.isnan(value)]
+
+    if (start := between(oldest_first, 0, 1 / 3)) and (end := between(newest_first, 2 / 3, 1)):
+        fall = sure_fall(start, end, noise_in=between(newest_first, 1 / 4, 1))
+        gains.append(Logged(fall, f"training {series}"))
+    first, best, last = (found.get(f"{which}_eval_loss") for which in ("first", "best", "last"))
+    if first and best and first != last and first.value and best.value is not None:
+        gains.append(Logged((first.value - best.value) / abs(first.value), "held-out loss"))
+    return {"gain": max(gains)} if gains else {}
 
 
 def _held_out_loss(evaluations: Iterable[_Entry], step: int) -> dict[str, Logged]:

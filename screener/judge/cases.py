@@ -71,7 +71,8 @@ def _judge(case: Case, policy: Policy) -> Result:
         _measurement(f"checkpoint-{step}", step, values, case.domain)
         for step, values in zip(steps, case.run, strict=True)
     ]
-    base = None if case.base is None else _measurement("base", None, case.base, case.domain)
+    base_step = int(case.base["step"]) if case.base and "step" in case.base else None
+    base = None if case.base is None else _measurement("base", base_step, case.base, case.domain)
     return judge_run(run, Criteria(policy, case.domain), base, ended=case.finished)[-1]
 
 

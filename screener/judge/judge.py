@@ -12,6 +12,7 @@ from screener.judge.echoes import Echoes
 from screener.judge.entry import Entry, noise_in
 from screener.judge.evaluation import Evaluator
 from screener.judge.judgement import Finding, Result
+from screener.judge.learning import learning
 from screener.judge.movement import movements
 from screener.judge.pairing import STANDARD_ERRORS
 from screener.judge.patterns import patterns
@@ -121,7 +122,8 @@ def _changes(now: Measurement, baselines: Baselines, base: bases.Base) -> dict[s
     anchors = (baselines.anchors.get(key) for key in now.signature.sketches if "body" in key)
     before = next((anchor.measurement for anchor in anchors if anchor), None)
     previous = baselines.previous.measurement if baselines.previous else None
-    return drift(now, [*filter(None, (origin, previous))]) | patterns(now, origin, before)
+    found = drift(now, [*filter(None, (origin, previous))]) | patterns(now, origin, before)
+    return found | (learning(now, origin) if origin else {})
 
 
 def unreadable_finding(reason: str) -> Finding:

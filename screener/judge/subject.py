@@ -176,6 +176,8 @@ class Subject:
             return readings.get("has_chat_template") != 0
         if metric in trainer.NAMES or catalog.lookup(metric) in chat.GENERATED:
             return metric in self._values or metric in readings.unchecked
+        if metric == "new_rows_apart":
+            return metric in self._values
         if names.MOVEMENTS.get(metric) == "added_input_rows":
             return any(key.startswith("added_") for key in self._sketches)
         return True
@@ -188,7 +190,9 @@ class Subject:
         measurement = self.entry.measurement
         if metric in names.PATTERNS and not measurement.depth.reaches(Depth.WEIGHTS):
             return "needs depth weights"
-        if metric in names.PATTERNS or metric in names.DRIFTS:
+        if metric in names.LEARNING and not measurement.depth.reaches(Depth.PROBE):
+            return "needs depth probe"
+        if metric in (*names.PATTERNS, *names.DRIFTS, *names.LEARNING):
             return self.base.caveat or "the base is a model of another kind"
         if metric not in names.MOVEMENTS and metric not in names.COPIES:
             return measurement.readings.unchecked.get(metric, "not measured")

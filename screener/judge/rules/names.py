@@ -43,6 +43,7 @@ DRIFTS = (
     "lost_rows",
 )
 PATTERNS = ("equals_base", "saved_again", "outlying_change", "rearranged_tensors")
+LEARNING = ("loss_change_from_base", "new_rows_apart")
 
 _SLIP = 0.9  # `bits_per_byte_prse` scores 0.97 against prose, and `bits_per_byte_legal` 0.8.
 
@@ -125,4 +126,5 @@ def _known_metrics(domains: tuple[str, ...]) -> list[str]:
         *COPIES,
         *DRIFTS,
         *PATTERNS,
+        *LEARNING,
     ]

@@ -19,6 +19,9 @@ from screener.measure.faults.counts import record_names
 from screener.measure.geometry.rows import Rows, row_norms
 from screener.measure.readings import Readings
 
+ROWS_APART = "added_rows_apart"
+"""The vector that holds each added token's `TokenRows.apart`."""
+
 _WITHOUT_ROWS = ("tokens_without_rows", "used_tokens_without_rows")
 _UNTRAINED = ("untrained_used_tokens", "untrained_added_tokens", "idle_chat_template")
 _ANNEXES = (".additional_embedding.weight", ".new_embedding")
@@ -46,6 +49,8 @@ class TokenRows:
     """From its output row to the nearest other, over the usual distance between neighbours."""
     to_mean: float
     """From its output row to the mean row, where a resize puts it, on the same scale."""
+    apart: float
+    """To the nearest row, over the median norm, in the matrix where that is further."""
 
 
 def check_tokens(
@@ -76,6 +81,8 @@ def check_tokens(
     if found is None:
         readings.skip(_UNTRAINED, "the ordinary rows are too few or too alike to compare with")
         return
+    apart = {vocabulary.tokens[t][:40]: found[t].apart for t in found if t in vocabulary.added}
+    readings.record_vector(ROWS_APART, apart)
     padding = [section.get("pad_token_id") for section in configs.sections(checkpoint.config)]
     is_trained, is_tied = readings.get("untrained") == 0, embeddings.output is embeddings.input
     untrained = [
@@ -110,9 +117,13 @@ def describe_rows(
     own = own_inputs.rows if head is source else read_rows(head, tokens).rows
     with np.errstate(all="ignore"):
         norms = np.linalg.norm(own_inputs.rows, axis=1) / usual_norm
-        to_twin = _to_nearest(np.concatenate([own, ordinary]))[: len(own)] / spacing
+        to_twin = _to_nearest(np.concatenate([own, ordinary]))[: len(own)]
+        apart = np.fmax(
+            to_twin / np.median(np.linalg.norm(ordinary, axis=1)),
+            _to_nearest(own_inputs.rows) / usual_norm,
+        )
         to_mean = np.linalg.norm(own - outputs.rows.mean(axis=0), axis=1) / spacing
-    columns = zip(norms.tolist(), to_twin.tolist(), to_mean.tolist(), strict=True)
+    columns = np.column_stack([norms, to_twin / spacing, to_mean, apart]).tolist()
     return dict(zip(own_inputs.ids.tolist(), (TokenRows(*c) for c in columns), strict=True))
 
 

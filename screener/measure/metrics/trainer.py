@@ -17,7 +17,6 @@ METRICS = (
     _logged("trainer_entropy", "the trainer's entropy, in nats a token"),
     _logged("trainer_first_entropy", "the trainer's entropy as the run began"),
     _logged("trainer_reward", "the trainer's mean reward", "higher"),
-    _logged("trainer_first_reward", "the trainer's mean reward as the run began"),
     _logged("trainer_kl", "the trainer's KL from the reference model", "lower"),
     _logged("trainer_clipped_share", "share of rollouts cut off at the length limit", "lower"),
     _logged("trainer_margin", "reward of chosen answers less that of rejected ones", "higher"),
@@ -29,6 +28,7 @@ METRICS = (
     _logged("trainer_first_eval_loss", "the first held-out loss in the log"),
     _logged("trainer_best_eval_loss", "the lowest held-out loss in the log"),
     _logged("trainer_last_eval_loss", "the latest held-out loss, even if of an earlier step"),
+    _logged("trainer_gain", "share by which its loss or reward has surely improved", "higher"),
     _logged("trainer_eval_age", "share of the steps so far that came after the last evaluation"),
 )
 NAMES = frozenset(metric.name for metric in METRICS)
