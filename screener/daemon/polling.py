@@ -102,6 +102,7 @@ class Poller(ABC):
         """Bring the queue in line with a scan of the ``known`` places. Returns if any is new."""
         source = self.watch.key
         news = [s for s in scan.sightings if _is_news(s, *known.pop(s.location.key, ("", False)))]
+        queue.forget(connection, source, known.keys() & {s.location.key for s in scan.repeats})
         queue.withdraw(connection, source, known.keys())
         if news:
             first_scan = not watched.was_scanned(connection, source)

@@ -151,6 +151,13 @@ def withdraw(connection: Connection, source: str, places: Collection[str]) -> No
     )
 
 
+def forget(connection: Connection, source: str, places: Collection[str]) -> None:
+    """They are still there, but need no result."""
+    if places:
+        these = "source = ? AND place IN (SELECT unnest(?))"
+        connection.execute(f"DELETE FROM queue WHERE {these}", [source, list(places)])
+
+
 def start_over(connection: Connection, source: str) -> None:
     connection.execute(
         f"UPDATE queue SET {_FRESH_START}, first_scan = true, due_at = $1 "

@@ -42,6 +42,8 @@ class Scan:
     """What could not be looked at, by name, with the reason."""
     refused: Sequence[Sighting] = ()
     """Saves in a layout that cannot be read."""
+    repeats: Sequence[Sighting] = ()
+    """Second forms of a step, which may have been its only form a moment ago."""
     ignored: Mapping[str, str] = field(default_factory=dict)
     """What is not worth screening, by name, with the reason. Only if the scan was asked for it."""
 

@@ -64,13 +64,15 @@ class Scanner(ABC):
             raise NotFoundError(f"There is no folder {top.name}. Check the path.") from error
         self._surveys = self._pass.surveys
         found = [each for survey in self._surveys.values() for each in survey.sightings]
-        repeats = {each.location.name: SECOND_FORM for each in _second_forms(found)}
-        found = in_run_order(each for each in found if each.location.name not in repeats)
+        repeats = list(_second_forms(found))
+        repeated = {each.location.name: SECOND_FORM for each in repeats}
+        found = in_run_order(each for each in found if each.location.name not in repeated)
         return Scan(
             [each for each in found if not _is_refused(each)],
             self._pass.skipped,
             [each for each in found if _is_refused(each)],
-            (self._pass.ignored or {}) | repeats if explain else {},
+            repeats,
+            (self._pass.ignored or {}) | repeated if explain else {},
         )
 
     @abstractmethod

@@ -12,6 +12,7 @@ from screener.sources.folders import open_folder
 from screener.sources.local.directories import DirectoryScanner
 from screener.sources.targets import expand, resolve
 from screener.sources.trainers import LAYOUTS
+from tests.support.hub import FakeHub
 
 HF = "model.safetensors,config.json,tokenizer.json"
 LORA = "adapter_model.safetensors,adapter_config.json"
@@ -205,3 +206,14 @@ def test_a_save_is_complete_when_its_writer_says_so(weights, marker):
     assert state() == (False, True)
     write(marker, "10")
     assert state() == (True, False)
+
+
+def test_a_dry_run_of_an_org(cli):
+    with FakeHub() as hub:
+        hub.publish("o/verl", dict.fromkeys(names(f"global_step_#/{{actor,critic}}/{RANKS}"), "x"))
+        hub.publish("o/jax", dict.fromkeys(names(REFUSED["Orbax"]), "x"))
+        listed = cli("watch", "--org", "o", "--dry-run", "--format", "json").json
+        assert hub.count("resolve") == 0
+    assert [(run["run"], run["steps"]) for run in listed["runs"]] == [("o/verl", [9, 10])]
+    assert "Orbax" in listed["skipped"]["o/jax"]
+    assert "critic" in listed["ignored"]["o/verl:global_step_9/critic/"]
