@@ -1,6 +1,7 @@
 """Buckets, against MinIO. The relay plays the answers that MinIO cannot be made to give."""
 
 import json
+import socket
 import sys
 import traceback
 from concurrent.futures import ThreadPoolExecutor
@@ -143,6 +144,15 @@ def test_what_is_missing_is_named(s3):
         resolve(f"{s3.url}/stf")
     with pytest.raises(NotFoundError, match="There is no bucket s3://nowhere"):
         resolve("s3://nowhere/sft")
+
+
+def test_an_outage_is_not_blamed_on_the_login(s3, monkeypatch):
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        monkeypatch.setenv("GOOGLE_BASE_URL", f"http://127.0.0.1:{unheard.getsockname()[1]}")
+        monkeypatch.setenv("GOOGLE_SKIP_SIGNATURE", "true")
+        with pytest.raises(SourceUnavailableError, match=r"Cannot reach .*connection refused"):
+            resolve("gs://lab/profile-credentials")
 
 
 def test_throttling_is_sat_out_and_then_reported(s3):

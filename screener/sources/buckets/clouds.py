@@ -29,6 +29,7 @@ T = TypeVar("T")
 
 # obstore raises Python's own for a missing object, and for keys and settings that it rejects.
 _FAILURES = (exceptions.BaseError, BotoCoreError, ClientError, OSError, ValueError)
+_URL = re.compile(r"https?://\S+")
 _STATUS = re.compile(r"status(?: code)?: (\d{3})")
 _CODE = re.compile(r"(?:<Code>|error occurred \()(\w{1,60})")
 _ODD_KEY = re.compile(r'Path "(.*?)" contained|Error parsing Path "(.*?)"', re.S)
@@ -97,7 +98,8 @@ class CloudStore:
                 raise error  # Not chained: the library's words hold tokens and signatures.
 
     def _explain(self, failure: Exception, subject: str, login: Login | None) -> ScreenerError:
-        said = str(failure)
+        kind = type(failure).__name__
+        said = _URL.sub("", f"{kind} {failure}")  # A key may hold any word.
         status = int(found[1]) if (found := _STATUS.search(said)) else None
         code = found[1] if (found := _CODE.search(said)) else ""
         answer = " ".join(str(each) for each in (status, code) if each)
@@ -119,19 +121,15 @@ class CloudStore:
         if status in (429, 503):
             busy = f"{self._url} is throttling requests ({answer}). Try again later."
             return SourceUnavailableError(busy, _THROTTLED_FOR)
-        if status in (400, 401, 403) or (status is None and _is_about_login(failure)):
+        if status in (400, 401, 403) or (status is None and _LOGIN.search(said)):
             return CredentialsError(
                 f"The credentials for {self._url} are missing, wrong or expired "
-                f"({answer or type(failure).__name__}). {ADVICE[self._scheme]}"
+                f"({answer or kind}). {ADVICE[self._scheme]}"
             )
-        cause = answer or (found[0].lower() if (found := _NETWORK.search(said)) else "no answer")
+        cause = answer or (found[0].lower() if (found := _NETWORK.search(said)) else kind)
         return SourceUnavailableError(
             f"Cannot reach {self._url} ({cause}). Check the network, any proxy and the endpoint."
         )
-
-
-def _is_about_login(failure: Exception) -> bool:
-    return bool(_LOGIN.search(f"{type(failure).__name__} {failure}"))
 
 
 def _list_raw(aws: Any, bucket: str, folder: str, deep: bool) -> tuple[list[Object], list[str]]:
