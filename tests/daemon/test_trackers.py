@@ -4,6 +4,7 @@ import os
 import shutil
 import sys
 import threading
+from contextlib import closing
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from pathlib import Path
 from unittest import mock
@@ -14,6 +15,7 @@ from prometheus_client.parser import text_string_to_metric_families
 import screener
 from screener.alerts import tracking
 from screener.daemon import prometheus
+from screener.db.database import Database
 from tests.support.daemons import query, wait_until, write_checkpoint, write_config
 from tests.support.trackers import mlflow_server, tensorboard_runs, wandb_sessions
 
@@ -28,8 +30,6 @@ def own_environment(measurer, tmp_path):
     quiet = {"MLFLOW_DISABLE_TELEMETRY": "true", "WANDB_ERROR_REPORTING": "false"}
     with mock.patch.dict(os.environ, kept | quiet | {"HOME": str(tmp_path)}, clear=True):
         yield
-        if wandb := sys.modules.get("wandb"):
-            wandb.teardown()
 
 
 def curve(tag=VERDICT, run="screener/runs/a", logdir="tb"):
@@ -142,14 +142,14 @@ def test_the_daemon_sends_as_it_screens_but_not_past_an_earlier_save(watching, m
         wait_until(lambda: curve() == [(10, 0), (20, 0)])
 
 
-def test_metrics_give_each_runs_verdict(watching):
+def test_metrics_give_each_runs_verdict(cli):
     write_config()
     write_checkpoint("runs/a", 10)
     write_checkpoint('runs/b"\\', 10)
     write_checkpoint('runs/b"\\', 20, nan=True)
-    with watching() as daemon:
-        wait_until(lambda: len(query("FROM results")) == 3)
-        text = prometheus.render(daemon.database, daemon.screened).decode()
+    cli("watch", "--once")
+    with closing(Database(Path("screener.duckdb"))) as database:
+        text = prometheus.render(database, {}).decode()
 
     families = {each.name: each.samples for each in text_string_to_metric_families(text)}
     labels = {"source": "runs", "depth": "weights"}
@@ -230,7 +230,6 @@ def test_wandb_needs_a_key_and_results_wait_while_it_is_refused(cli):
         threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
         os.environ["WANDB_BASE_URL"] = f"http://127.0.0.1:{server.server_port}"
         keyless = cli("watch", "--once")
-        sys.modules["wandb"].teardown()
         os.environ["WANDB_API_KEY"] = SECRET
         refused, status = cli("watch", "--once"), cli("status")
         server.shutdown()

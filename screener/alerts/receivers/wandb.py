@@ -1,6 +1,8 @@
 """Logs to Weights & Biases, in a run of screener's own in the trainer's project."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from datetime import datetime
 
 from screener.alerts.receivers.tracker import PREFIX, SUMMARY, VERDICT, Tracker
@@ -27,8 +29,10 @@ class WandB(Tracker):
         import wandb
 
         # Or it would ask for a key at the terminal, from a thread.
-        online = wandb.setup().settings.mode in ("online", "shared")
-        if online and not wandb.login(prompt=False, verify=False):
+        with _session():
+            online = wandb.setup().settings.mode in ("online", "shared")
+            is_ready = not online or wandb.login(prompt=False, verify=False)
+        if not is_ready:
             raise UsageError(
                 "Weights & Biases needs a key. Set WANDB_API_KEY, run `wandb login`, "
                 "or set WANDB_MODE=offline."
@@ -52,19 +56,33 @@ class WandB(Tracker):
             x_disable_stats=True,
             x_save_requirements=False,
         )
-        with wandb.init(
-            entity or None,
-            project,
-            id=f"screener-{curve.id}",
-            name=f"{curve.name} (screener)",
-            job_type="screener",
-            resume="allow",
-            reinit="create_new",
-            settings=settings,
-        ) as run:
+        with (
+            _session(),
+            wandb.init(
+                entity or None,
+                project,
+                id=f"screener-{curve.id}",
+                name=f"{curve.name} (screener)",
+                job_type="screener",
+                resume="allow",
+                reinit="create_new",
+                settings=settings,
+            ) as run,
+        ):
             # W&B's own step only goes forward, and verdicts are revised and runs rolled back.
             run.define_metric(f"{PREFIX}*", step_metric=_STEP)
             for point in curve.points:
                 values = {PREFIX + metric: value for metric, value in point.metrics.items()}
                 steps = dict.fromkeys((_STEP, _TRAINER_STEP), point.step)
                 run.log({**values, **steps, VERDICT: point.verdict.level, SUMMARY: point.summary})
+
+
+@contextmanager
+def _session() -> Iterator[None]:
+    """The client's helper process ends with it, so that no failure outlives its try."""
+    import wandb
+
+    try:
+        yield
+    finally:
+        wandb.teardown()
