@@ -255,7 +255,9 @@ def chat(options: argparse.Namespace) -> None:
                     found.append(cpu_seconds(partial(measure, model, REFERENCE, budget=budget)))
         with open_model(checkpoint, Resources(device=options.device), keep=keep) as model:
             steps = generation_steps(instruct.parameters if keep else 7_000_000_000)
-            answers = cpu_seconds(partial(model.generate, [range(9, 49)] * 4, (), steps, math.inf))
+            answers = cpu_seconds(
+                partial(model.generate, [[*range(9, 49)]] * 4, (), steps, math.inf)
+            )
         plain, both = map(min, times)
         return [
             name,
