@@ -60,6 +60,21 @@ def test_each_trainers_keys(entry, expected):
     assert logged(save([entry | {"step": 100}])) == expected
 
 
+@pytest.mark.parametrize(
+    ("trainer", "expected"),
+    [
+        ("sft", {"loss": 2.32, "first_loss": 4.601, "grad_norm": 82.37, "eval_loss": 2.534}),
+        ("dpo", {"margin": 0.584, "chosen_logp": -46.25, "first_chosen_logp": -1.85}),
+        ("grpo", {"reward": 0.455, "entropy": 1.505, "first_entropy": 0.737, "clipped_share": 0}),
+    ],
+)
+def test_logs_that_trl_wrote(trainer, expected):
+    """From the validation study's runs."""
+    state = json.loads((Path(__file__).parent / "trl_logs" / f"{trainer}.json").read_text())
+    found = logged(save(state["log_history"], state["global_step"]))
+    assert {name: found[name] for name in expected} == pytest.approx(expected, rel=1e-3)
+
+
 def test_a_training_value_is_the_mean_of_a_few_entries_near_each_end():
     found = logged(save([{"step": step, "entropy": step} for step in range(1, 120)]))
     assert found == pytest.approx({"entropy": 98, "first_entropy": 3})
