@@ -100,7 +100,7 @@ def _open_ranks(folder: Folder) -> WeightSet | None:
     """The layouts in which each training process writes files of its own."""
     if dcp.is_dcp(folder):
         refuse_unsupported(folder.name, {"common.pt"} & set(folder.files))
-        return dcp.read_dcp(folder)
+        return dcp.read_dcp(folder)[0]
     if deepspeed.is_deepspeed(folder):
         refuse_unsupported(folder.name, filter(lambda name: name.endswith(".pt"), folder.files))
         return deepspeed.read_deepspeed(folder)

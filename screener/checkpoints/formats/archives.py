@@ -84,20 +84,28 @@ def open_zip(file: File, start: int, stop: int, head: bytes = b"") -> Archive:
             f"{file.name} is compressed, or is TorchScript. Save its state dict with torch.save."
         )
     limits.enforce(file.name, "bytes of pickle", pickle.file_size, limits.MAX_HEADER_BYTES)
-    window.seek(_data_offset(window, pickle))
+    window.seek(_data_offset(window, pickle.header_offset, window.size - pickle.file_size))
     root = unpickle_whole(file.name, window.read(pickle.file_size))
-    window.forget()
 
     def storage(member: zipfile.ZipInfo) -> Storage:
         if not 0 <= member.header_offset <= stop - start - member.file_size:
             raise damaged(file.name, f"its member {member.filename} lies outside it")
-        # Found on first use, since over a network each costs a request.
-        origin = functools.cache(lambda: start + _data_offset(window.reopened(), member))
-        return Storage(member.file_size, origin)
+        return Storage(
+            member.file_size, _Member(file, start + member.header_offset, stop - member.file_size)
+        )
 
     prefix = f"{folder}/data/"
     data = {name: member for name, member in members.items() if name.startswith(prefix)}
     return Archive(file, root, {name.removeprefix(prefix): storage(m) for name, m in data.items()})
+
+
+def zip_shortfall(file: File) -> dict[str, str]:
+    """From its last bytes alone."""
+    try:
+        _Window(file, 0, file.size).load_tail()
+    except CutShortError as cut:
+        return cut.truncated
+    return {}
 
 
 def describe_storage(file: str, reference: object) -> tuple[str, str, int]:
@@ -122,17 +130,13 @@ class _Window(io.RawIOBase):
         self._head, self._tail = head, b""
         self._position = 0
 
-    def load_tail(self) -> bytes:
+    def load_tail(self) -> None:
         """The zip's directory takes some 70 bytes a tensor, so this usually holds all of it."""
         length = min(self.size, max(1024, min(self.size // 1000, 1 << 16)))
         self._tail = self.file.read(self.start + self.size - length, self.start + self.size)
-        return self._tail
-
-    def forget(self) -> None:
-        self._head = self._tail = b""
-
-    def reopened(self) -> "_Window":
-        return _Window(self.file, self.start, self.start + self.size)
+        if not 0 <= self._tail.rfind(_END_RECORD) <= length - 22:
+            how = f"{self.size:,} bytes, without the directory that ends a zip"
+            raise CutShortError(self.file.name, how)
 
     def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
         self._position = (0, self._position, self.size)[whence] + offset
@@ -156,9 +160,7 @@ class _Window(io.RawIOBase):
 
 def _members(window: _Window) -> dict[str, zipfile.ZipInfo]:
     name = window.file.name
-    tail = window.load_tail()
-    if not 0 <= tail.rfind(_END_RECORD) <= len(tail) - 22:
-        raise CutShortError(name, f"{window.size:,} bytes, without the directory that ends a zip")
+    window.load_tail()
     try:
         with zipfile.ZipFile(window) as archive:
             members = {member.filename: member for member in archive.infolist()}
@@ -168,14 +170,31 @@ def _members(window: _Window) -> dict[str, zipfile.ZipInfo]:
     return members
 
 
-def _data_offset(window: _Window, member: zipfile.ZipInfo) -> int:
-    if 0 <= member.header_offset <= window.size - _LOCAL_HEADER.size:
-        window.seek(member.header_offset)
+@dataclass(slots=True)
+class _Member:
+    """Gives where its data starts. That is found on first use, since it may cost a request."""
+
+    file: File
+    header: int
+    latest: int
+    found: int = 0
+
+    def __call__(self) -> int:
+        if not self.found:
+            self.found = _data_offset(
+                _Window(self.file, 0, self.file.size), self.header, self.latest
+            )
+        return self.found
+
+
+def _data_offset(window: _Window, header: int, latest: int) -> int:
+    if 0 <= header <= window.size - _LOCAL_HEADER.size:
+        window.seek(header)
         magic, name_length, padding = _LOCAL_HEADER.unpack(window.read(_LOCAL_HEADER.size))
-        offset: int = member.header_offset + _LOCAL_HEADER.size + name_length + padding
-        if magic == _ZIP_MAGIC and offset + member.file_size <= window.size:
+        offset: int = header + _LOCAL_HEADER.size + name_length + padding
+        if magic == _ZIP_MAGIC and offset <= latest:
             return offset
-    raise damaged(window.file.name, f"{member.filename} is not where the zip directory puts it")
+    raise damaged(window.file.name, "a member is not where the zip directory puts it")
 
 
 def _open_legacy(file: File) -> Archive:

@@ -12,7 +12,7 @@ from screener.checkpoints.formats.limits import damaged
 from screener.checkpoints.formats.shards import combine
 from screener.checkpoints.formats.torch_save import read_torch_save
 from screener.checkpoints.formats.unsupported import refusal
-from screener.checkpoints.formats.views import Chunk, ChunkedTensor
+from screener.checkpoints.formats.views import ChunkedTensor, Chunks
 from screener.checkpoints.tensor import Tensor
 from screener.sources.files import File, Folder
 
@@ -108,10 +108,9 @@ def _join(
         parts = parts[:: len(parts) // heads]  # Ranks share a key head when they outnumber them.
     rows, columns = first.shape
     step = (0, columns) if axis else (rows, 0)
-    chunks = [
-        Chunk.holding(part, (rank * step[0], rank * step[1]), file)
-        for rank, (part, file) in enumerate(parts)
-    ]
+    chunks = Chunks.holding(
+        [(part, (rank * step[0], rank * step[1]), file) for rank, (part, file) in enumerate(parts)]
+    )
     shape = (rows, columns * len(parts)) if axis else (rows * len(parts), columns)
     return ChunkedTensor(name, shape, first.dtype, chunks, shape)
 

@@ -9,6 +9,7 @@ from screener.checkpoints.documents import refuse_lfs_pointer
 from screener.core.errors import CorruptError
 from screener.sources.files import File
 
+Item = TypeVar("Item")
 Result = TypeVar("Result")
 
 _LONGEST_MAGIC = 32
@@ -53,7 +54,11 @@ def shortfall(file: File, expected: int) -> dict[str, str]:
 
 def read_each(read: Callable[[File], Result], files: Sequence[File]) -> list[Result]:
     """Read many headers, concurrently where each costs a round trip."""
-    if all(file.path is not None for file in files):
-        return [read(file) for file in files]
+    return each(read, files, remote=any(file.path is None for file in files))
+
+
+def each(read: Callable[[Item], Result], items: Sequence[Item], remote: bool) -> list[Result]:
+    if not remote:
+        return [read(item) for item in items]
     with ThreadPoolExecutor(_CONCURRENT_HEADERS) as pool:
-        return list(pool.map(read, files))
+        return list(pool.map(read, items))

@@ -10,10 +10,10 @@ from screener.checkpoints.formats.containers import read_each
 from screener.checkpoints.formats.limits import damaged
 from screener.checkpoints.formats.safetensors import read_slices
 from screener.checkpoints.formats.shards import combine
-from screener.checkpoints.formats.views import Chunk, ChunkedTensor, Shape, tiles
+from screener.checkpoints.formats.views import ChunkedTensor, Chunks, Shape
 from screener.checkpoints.matrices import NORM_WEIGHT, stored_matrices
 from screener.checkpoints.tensor import Tensor
-from screener.sources.files import Folder
+from screener.sources.files import File, Folder
 
 LAYOUT = "dcp-safetensors"
 SLICE_FILE = re.compile(r"shard-(\d{5})-model-\d{5}-of-\d{5}\.safetensors")
@@ -27,13 +27,13 @@ def read_dcp_safetensors(folder: Folder) -> WeightSet:
     weights = combine(LAYOUT, [shard for shard, _ in headers], [f"shard-{n:05}-*" for n in absent])
     if weights.truncated or weights.missing:
         return replace(weights, tensors={})
-    slices: defaultdict[str, dict[Shape, Chunk]] = defaultdict(dict)
+    slices: defaultdict[str, dict[Shape, tuple[Tensor, Shape, File]]] = defaultdict(dict)
     for file, (shard, corners) in zip(files, headers, strict=True):
         for name, tensor in shard.tensors.items():
             if name not in corners or len(corners[name]) != len(tensor.shape):
                 raise damaged(file.name, f"it does not say where its slice of {name} belongs")
             if tensor.size or not slices[name]:
-                slices[name][corners[name]] = Chunk.holding(tensor, corners[name], file)
+                slices[name][corners[name]] = tensor, corners[name], file
     joined = {name: _join(name, list(chunks.values())) for name, chunks in slices.items()}
     tensors = {name: tensor for name, tensor in joined.items() if tensor is not None}
     if _lacks_last_rank(tensors):
@@ -50,10 +50,11 @@ def _lacks_last_rank(tensors: Mapping[str, Tensor]) -> bool:
     return bool(source and len(source.shape) == 2 and norms and max(norms) < source.shape[1])
 
 
-def _join(name: str, chunks: list[Chunk]) -> Tensor | None:
-    axes = zip(*(chunk.box for chunk in chunks), strict=False)
-    shape = tuple(max(stop for _, stop in axis) for axis in axes)
-    dtypes = {chunk.open().dtype for chunk in chunks}
-    if len(dtypes) > 1 or not tiles(shape, chunks):
+def _join(name: str, parts: list[tuple[Tensor, Shape, File]]) -> Tensor | None:
+    if len({(tensor.dtype, len(tensor.shape)) for tensor, _, _ in parts}) > 1:
         return None
-    return ChunkedTensor(name, shape, dtypes.pop(), chunks, shape)
+    chunks = Chunks.holding(parts)
+    shape = tuple((chunks.corners + chunks.shapes).max(axis=0).tolist())
+    return (
+        ChunkedTensor(name, shape, parts[0][0].dtype, chunks, shape) if chunks.tile(shape) else None
+    )

@@ -16,7 +16,7 @@ from screener.checkpoints.formats.pickles import entries, sequence
 from screener.checkpoints.formats.state_dicts import saved_step
 from screener.checkpoints.formats.stored import StoredTensor
 from screener.checkpoints.formats.torch_save import read_torch_save
-from screener.checkpoints.formats.views import Chunk, ChunkedTensor, Shape
+from screener.checkpoints.formats.views import ChunkedTensor, Chunks, Shape
 from screener.checkpoints.tensor import Tensor
 from screener.sources.files import File, Folder
 
@@ -154,5 +154,5 @@ def _join(name: str, shape: Shape, parts: list[StoredTensor], skipped: int) -> T
         if skipped + share > part.size:
             raise damaged(part.file, f"it holds too little of {name}")
         length = max(0, min(share, size - rank * share))
-        chunks.append(Chunk.holding(part.flat_part(skipped, length), (rank * share,), part.source))
-    return ChunkedTensor(name, shape, parts[0].dtype, chunks, (size,))
+        chunks.append((part.flat_part(skipped, length), (rank * share,), part.source))
+    return ChunkedTensor(name, shape, parts[0].dtype, Chunks.holding(chunks), (size,))

@@ -7,8 +7,11 @@ from screener.core.errors import CorruptError, UnsupportedError
 MAX_HEADER_BYTES = 100_000_000  # The safetensors library's own limit.
 MAX_TENSORS = 500_000  # A trillion-parameter mixture of experts with scales has under 300,000.
 MAX_NAME_LENGTH = 1_000  # Names under three nested wrappers stay below 300 characters.
-MAX_PICKLE_STEPS = 20_000_000  # A tensor takes about 30, and a distributed chunk about 70.
-MAX_PICKLE_MEMORY = 650_000_000  # In bytes. A distributed chunk takes about 2,100.
+MAX_PICKLE_STEPS = 20_000_000  # A tensor takes about 30, and a sharded one about 100.
+MAX_PICKLE_MEMORY = 600_000_000  # In bytes. A distributed chunk keeps about 200.
+MAX_SHARED_OBJECTS = 1_500_000  # In a pickle. Some writers share a name or a size for each chunk.
+MAX_TABLE_BYTES = 1_000_000_000  # A distributed checkpoint's. A chunk takes about 230.
+MAX_CHUNKS = 1_000_000  # Of weights. A 70B model on 1,024 ranks has 740,000.
 MAX_GGUF_ENTRIES = 100_000  # It fuses experts, so the largest models have about 2,000 tensors.
 MAX_LIST_ITEMS = 4_000_000  # GGUF lists tokens, their types and merges: about a million in all.
 MAX_SHARDS = 100_000  # The largest models have a few hundred files, or one for each GPU.
@@ -16,7 +19,7 @@ MAX_DIMENSIONS = 16  # Video convolutions have five.
 MAX_ELEMENTS = 1 << 40  # A layer of fused experts has under 2**34.
 
 _NOT_REAL = "No real model needs that many; check that the file is a checkpoint."
-MERGE_RANKS = "If hundreds of ranks saved it, merge it with torch's dcp_to_torch_save."
+MERGE_RANKS = "If thousands of ranks saved it, merge it with torch's dcp_to_torch_save."
 """For the limits that a real checkpoint can pass."""
 
 

@@ -66,6 +66,21 @@ def build_tensor(archive: Archive, name: str, stub: object) -> Tensor:
     return _build(archive, name, stub)[1]
 
 
+def sharded_parts(file: str, name: str, stub: Stub) -> tuple[object, Shape, Stub] | None:
+    """A DTensor's own part, its whole shape and how it is spread. None for any other tensor."""
+    match stub:
+        case Stub(
+            name="_rebuild_from_type_v2", args=[_, Stub(name="DTensor"), [_, _, size, *_], state]
+        ):
+            fields: dict[Any, Any] = {}
+            for part in state if isinstance(state, tuple) else [state]:  # Its dict and its slots.
+                fields |= entries(part)
+            if isinstance(spec := fields.get("_spec"), Stub):
+                shape = limits.checked_shape(file, name, sequence(size))
+                return fields.get("_local_tensor"), shape, spec
+    return None
+
+
 def _is_tensor(value: object) -> bool:
     return isinstance(value, Stub) and (
         value.name in _REFUSALS

@@ -7,14 +7,20 @@ nested tuples). So the standard library only splits the opcodes, and this module
 
 import io
 import pickletools
+import re
 import sys
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import IO, Any
+
+import numpy as np
 
 from screener.checkpoints.formats import limits
 
-_MAX_PAIRS = 1_000_000  # In one dict, which is held twice as it grows.
+_MAX_PAIRS = 2_000_000  # In one dict, which is held twice as it grows.
+_SCANNED_AT_ONCE = 1 << 20
+_LONGEST_FETCH = 12
+_MEMO_ENTRY_BYTES = 200
 _LITERALS = (
     "INT BININT BININT1 BININT2 LONG LONG1 LONG4 FLOAT BINFLOAT STRING BINSTRING SHORT_BINSTRING "
     "UNICODE BINUNICODE BINUNICODE8 SHORT_BINUNICODE BINBYTES BINBYTES8 SHORT_BINBYTES BYTEARRAY8 "
@@ -31,37 +37,50 @@ class Stub:
     args: tuple[Any, ...] = ()
     state: Any = None
     items: dict[Any, Any] = field(default_factory=dict)
+    born: int = 0
+    """For one that will be folded: how much memory was in use before it."""
+
+
+Folds = Mapping[str, Callable[[Stub], object]]
+"""By class name: what to keep of each object once it is built. That must hold none of its parts."""
 
 
 class PickleEndedError(Exception):
     """The bytes ran out before the pickle did."""
 
 
-def unpickle(file: str, stream: io.BytesIO) -> Any:
+def unpickle(file: str, stream: IO[bytes], folds: Folds | None = None) -> Any:
     """The next pickle in the stream, made of plain containers and stubs."""
-    machine = _Machine()
-    most_steps, most_memory = limits.MAX_PICKLE_STEPS, limits.MAX_PICKLE_MEMORY
+    machine, read, bounded = (
+        _Machine(_ever_fetched(file, stream), folds or {}),
+        stream.read,
+        _Bounded(stream),
+    )
+    most_steps = limits.MAX_TABLE_BYTES if folds else limits.MAX_PICKLE_STEPS
+    most_memory = limits.MAX_PICKLE_MEMORY
     try:
-        for count, (opcode, argument, _) in enumerate(pickletools.genops(stream)):
-            machine.memory += _BYTES_KEPT.get(opcode.name, 0)
+        for _ in range(most_steps):
+            if (code := read(1)) == b".":
+                return machine.stack.pop()
+            step, read_argument, is_long, size = _OPCODES[code]
+            argument = read_argument and read_argument(bounded if is_long else stream)
             if type(argument) is str:
-                machine.memory += len(argument) * (1 if argument.isascii() else 4)
-            if count > most_steps or machine.memory > most_memory:
-                limits.enforce(file, "pickle steps", count, most_steps, limits.MERGE_RANKS)
-                limits.enforce(
-                    file, "bytes of objects", machine.memory, most_memory, limits.MERGE_RANKS
-                )
-            _STEPS[opcode.name](machine, argument)
-        return machine.stack.pop()
+                size += len(argument) * (1 if argument.isascii() else 4)
+            machine.memory += size
+            if machine.memory > most_memory:
+                advice = limits.MERGE_RANKS
+                limits.enforce(file, "bytes of objects", machine.memory, most_memory, advice)
+            step(machine, argument)
     except (ValueError, LookupError, TypeError, AttributeError) as error:
-        if not stream.read(1):
+        if not read(1):
             raise PickleEndedError from error
         raise limits.damaged(file, "its pickle does not parse") from error
+    limits.enforce(file, "pickle steps", most_steps + 1, most_steps)
 
 
-def unpickle_whole(file: str, data: bytes) -> Any:
+def unpickle_whole(file: str, data: bytes | IO[bytes], folds: Folds | None = None) -> Any:
     try:
-        return unpickle(file, io.BytesIO(data))
+        return unpickle(file, io.BytesIO(data) if isinstance(data, bytes) else data, folds)
     except PickleEndedError as error:
         raise limits.damaged(file, "its pickle ends early") from error
 
@@ -89,20 +108,63 @@ def sequence(value: object) -> Any:
 
 def _key(key: object) -> object:
     """Keys that could be slow to hash are told apart by identity instead."""
-    if isinstance(key, str | Stub) or (isinstance(key, int) and key.bit_length() < 64):
+    if isinstance(key, str | bytes | Stub | None):
         return key
-    return object()
+    return key if isinstance(key, int) and key.bit_length() < 64 else object()
+
+
+def _ever_fetched(file: str, stream: IO[bytes]) -> set[int]:
+    """The memo's indexes that the pickle may ask for again, from all bytes that look like a fetch.
+
+    A pickle has nearly every object remembered, and asks for few of them.
+    """
+    start, found, block = stream.tell(), set(range(256)), b""
+    length = stream.seek(0, io.SEEK_END) - start
+    stream.seek(start)
+    while more := stream.read(_SCANNED_AT_ONCE):
+        block = block[-_LONGEST_FETCH:] + more
+        codes = np.frombuffer(block, np.uint8)
+        indexes = (
+            codes[np.flatnonzero(codes[:-4] == ord("j"))[:, None] + range(1, 5)].ravel().view("<u4")
+        )
+        found.update(
+            indexes[indexes < length].tolist(), map(int, re.findall(rb"g(\d{1,10})\n", block))
+        )
+        limits.enforce(file, "shared objects", len(found), limits.MAX_SHARED_OBJECTS)
+    stream.seek(start)
+    return found
+
+
+class _Bounded:
+    """A buffered stream would allocate whatever length a pickle declares."""
+
+    def __init__(self, stream: IO[bytes]) -> None:
+        self._stream = stream
+
+    def read(self, size: int) -> bytes:
+        return self._stream.read(min(size, limits.MAX_HEADER_BYTES))
+
+    def readline(self) -> bytes:
+        return self._stream.readline(limits.MAX_HEADER_BYTES)
 
 
 class _Machine:
-    def __init__(self) -> None:
+    def __init__(self, fetched: set[int], folds: Folds) -> None:
         self.stack: list[Any] = []
         self.marks: list[int] = []
+        self.memo: dict[int, Any] = {}
         self.memory = 0
-        self.memo: list[Any] = []  # A dict would take ten times the memory.
+        self._fetched, self._folds = fetched, folds
+        self._remembered = 0
+        self._shared: dict[int, int] = {}  # An object's id → its index in the memo.
+        self._pinned = 0  # Memory that no fold frees, since the memo may lead to it.
 
     def take(self, count: int) -> list[Any]:
-        return [self.stack.pop() for _ in range(count)][::-1]
+        values = self.stack[-count:]
+        if len(values) < count:
+            raise IndexError(count)
+        del self.stack[-count:]
+        return values
 
     def marked(self) -> list[Any]:
         mark = self.marks.pop()
@@ -110,11 +172,24 @@ class _Machine:
         del self.stack[mark:]
         return values
 
-    def remember(self, index: int) -> None:
-        if not 0 <= index <= limits.MAX_PICKLE_STEPS:
+    def remember(self, index: int | None) -> None:
+        if index is None:
+            index = self._remembered
+        elif not 0 <= index <= limits.MAX_PICKLE_STEPS:
             raise ValueError(index)
-        self.memo += [None] * (index + 1 - len(self.memo))
-        self.memo[index] = self.stack[-1]
+        self._remembered += 1
+        if index in self._fetched:
+            self.memo[index], self._shared[id(self.stack[-1])] = self.stack[-1], index
+            self._pinned = self.memory = self.memory + _MEMO_ENTRY_BYTES
+
+    def duplicate(self, _: object) -> None:
+        self.stack.append(self.stack[-1])
+        self._folds = {}  # No writer does this, and it hides who holds what.
+
+    def changing(self) -> Any:
+        if id(target := self.stack[-1]) in self._shared:
+            self._pinned = self.memory
+        return target
 
     def name(self, module: object, name: object) -> None:
         if not isinstance(module, str) or not isinstance(name, str):
@@ -124,18 +199,25 @@ class _Machine:
     def call(self, function: Stub, args: object, *_: object) -> None:
         if not isinstance(args, tuple):
             raise TypeError(args)
-        self.stack.append(Stub(function.module, function.name, args))
+        born = self.memory if function.name in self._folds else 0
+        self.stack.append(Stub(function.module, function.name, args, None, {}, born))
 
     def build(self, state: object) -> None:
-        if isinstance(target := self.stack[-1], Stub):
-            target.state = state
+        if not isinstance(target := self.changing(), Stub):
+            return
+        target.state = state
+        if fold := self._folds.get(target.name):
+            self.stack[-1] = folded = fold(target)
+            if (index := self._shared.pop(id(target), None)) is not None:
+                self.memo[index] = folded
+            self.memory = max(self._pinned, target.born or self.memory) + sys.getsizeof(folded)
 
     def extend(self, values: Iterable[object]) -> None:
-        if isinstance(target := self.stack[-1], list):
+        if isinstance(target := self.changing(), list):
             target.extend(values)
 
     def update(self, flat: list[Any]) -> None:
-        target = self.stack[-1]
+        target = self.changing()
         items = target.items if isinstance(target, Stub) else target
         if len(items) + len(flat) // 2 > _MAX_PAIRS:
             raise ValueError(len(flat))
@@ -152,15 +234,14 @@ class _Machine:
 
 _STEPS_BY_NAMES: dict[str, Callable[[_Machine, Any], object]] = {
     _LITERALS: lambda m, value: m.stack.append(value),
-    "PROTO FRAME STOP": lambda m, _: None,
+    "PROTO FRAME": lambda m, _: None,
     "NEWTRUE": lambda m, _: m.stack.append(True),
     "NEWFALSE": lambda m, _: m.stack.append(False),
     "MARK": lambda m, _: m.marks.append(len(m.stack)),
     "POP": lambda m, _: m.stack.pop(),
     "POP_MARK": lambda m, _: m.marked(),
-    "DUP": lambda m, _: m.stack.append(m.stack[-1]),
-    "PUT BINPUT LONG_BINPUT": _Machine.remember,
-    "MEMOIZE": lambda m, _: m.remember(len(m.memo)),
+    "DUP": _Machine.duplicate,
+    "PUT BINPUT LONG_BINPUT MEMOIZE": _Machine.remember,
     "GET BINGET LONG_BINGET": lambda m, index: m.stack.append(m.memo[index]),
     "EMPTY_TUPLE": lambda m, _: m.stack.append(()),
     "TUPLE": lambda m, _: m.stack.append(tuple(m.marked())),
@@ -197,3 +278,14 @@ _BYTES_KEPT = {
     }.items()
     for name in names.split()
 }
+_OPCODES: dict[bytes, tuple[Callable[[_Machine, Any], object], Any, bool, int]] = {
+    opcode.code.encode("latin-1"): (
+        _STEPS[opcode.name],
+        opcode.arg and opcode.arg.reader,
+        opcode.arg is not None and opcode.arg.n < 0 and not opcode.name.startswith("SHORT"),
+        _BYTES_KEPT.get(opcode.name, 0),
+    )
+    for opcode in pickletools.opcodes
+    if opcode.name in _STEPS
+}
+"""Each one's step, the reader of its argument, whether that may be long, and what it keeps."""

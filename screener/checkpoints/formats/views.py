@@ -1,5 +1,6 @@
 """Tensors that are read through others: with strides, or in chunks."""
 
+import itertools
 import math
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
@@ -10,7 +11,8 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
-from screener.checkpoints.formats.stored import FLOAT_TYPES, read_type
+from screener.checkpoints.formats.containers import each
+from screener.checkpoints.formats.stored import FLOAT_TYPES, WIDTHS, read_type
 from screener.checkpoints.tensor import Tensor
 from screener.sources.files import File, Span
 
@@ -55,7 +57,8 @@ class StridedTensor(View):
         self.shape, self._strides = shape, strides
 
     def read_spans(self, spans: Sequence[Span]) -> list[NDArray[Any]]:
-        results = [np.empty(stop - start, read_type(self.dtype)) for start, stop in spans]
+        kind = read_type(self.dtype if self.dtype in WIDTHS else "float32")  # Or it is encoded.
+        results = [np.empty(stop - start, kind) for start, stop in spans]
         for span, result in zip(spans, results, strict=True):
             for box, target in _boxes_of(self.shape, span, result):
                 self._fill(box, target)
@@ -89,77 +92,112 @@ class StridedTensor(View):
             yield from self._dense_parts((*box[:axis], half, *box[axis + 1 :]))
 
 
-@dataclass(frozen=True, eq=False)
-class Chunk:
-    """One rank's block of a tensor."""
+class Window(View):
+    """Consecutive values of another tensor, in a shape of their own."""
 
-    corner: Shape
-    shape: Shape
-    source: File
-    open: Callable[[], Tensor]
+    def __init__(self, name: str, inner: Tensor, shape: Shape, start: int = 0) -> None:
+        super().__init__(name, inner)
+        self.shape, self._start = shape, start
+
+    def read_spans(self, spans: Sequence[Span]) -> list[NDArray[Any]]:
+        return self.inner.read_spans([(a + self._start, b + self._start) for a, b in spans])
+
+
+def transposed(matrix: Tensor) -> Tensor:
+    return StridedTensor(matrix.name, matrix, matrix.shape[::-1], (1, matrix.shape[1]))
+
+
+@dataclass(frozen=True, eq=False)
+class Chunks:
+    """The ranks' blocks of one tensor. A thousand ranks make a million, so they are no objects."""
+
+    corners: NDArray[np.int64]
+    shapes: NDArray[np.int64]
+    """Both are [chunks, axes]."""
+    sources: Sequence[File]
+    open: Callable[[int], Tensor]
 
     @classmethod
-    def holding(cls, tensor: Tensor, corner: Shape, source: File) -> "Chunk":
-        return cls(corner, tensor.shape, source, lambda: tensor)
+    def holding(cls, parts: Sequence[tuple[Tensor, Shape, File]]) -> "Chunks":
+        """Each part with its corner and its file."""
+        tensors, corners, files = zip(*parts, strict=True)
+        shapes = [tensor.shape for tensor in tensors]
+        return cls(
+            np.array(corners, np.int64), np.array(shapes, np.int64), files, tensors.__getitem__
+        )
 
-    @property
-    def box(self) -> Box:
-        return tuple((at, at + length) for at, length in zip(self.corner, self.shape, strict=True))
+    def tile(self, shape: Shape) -> bool:
+        """Whether they cover the shape exactly once.
+
+        Give each corner of a box the sign (−1)^(its far sides). Where boxes tile, the signs cancel
+        at every inner corner and leave those of the whole; this takes one pass, not every pair.
+        """
+        if not len(self.corners) or self.corners.shape[1] != len(shape):
+            return False
+        starts = np.vstack([self.corners, np.zeros(len(shape), np.int64)])
+        stops = np.vstack([self.corners + self.shapes, np.array(shape, np.int64)])
+        split = ((starts != 0) | (stops != stops[-1])).any(axis=0)
+        if not split.any():
+            return len(self.corners) == 1
+        if split.sum() > 4:  # One axis for each kind of parallelism.
+            return False
+        weights = np.append(np.ones(len(self.corners)), -1)
+        sides = list(itertools.product([False, True], repeat=split.sum()))
+        points = np.vstack([np.where(far, stops[:, split], starts[:, split]) for far in sides])
+        signs = np.concatenate([weights * (-1) ** sum(far) for far in sides])
+        same = np.unique(points, axis=0, return_inverse=True)[1].ravel()
+        return not np.bincount(same, signs).any()
 
 
 class ChunkedTensor(Tensor):
     """Blocks that tile ``grid``, which is the tensor's shape unless it was split when flat."""
 
-    def __init__(
-        self, name: str, shape: Shape, dtype: str, chunks: Sequence[Chunk], grid: Shape
-    ) -> None:
+    def __init__(self, name: str, shape: Shape, dtype: str, chunks: Chunks, grid: Shape) -> None:
         self.name, self.shape, self.dtype = name, shape, dtype
-        self.file, self.is_float = chunks[0].source.name, dtype in FLOAT_TYPES
-        self._chunks, self._grid = [(chunk, chunk.box) for chunk in chunks], grid
+        self.file, self.is_float = chunks.sources[0].name, dtype in FLOAT_TYPES
+        self._chunks, self._grid = chunks, grid
 
     @property
     def remote(self) -> bool:
-        return any(chunk.source.path is None for chunk, _ in self._chunks)
+        return any(source.path is None for source in self._chunks.sources)
 
     def read(self, start: int, stop: int) -> NDArray[Any]:
         return self.read_spans([(start, stop)])[0]
 
     def read_spans(self, spans: Sequence[Span]) -> list[NDArray[Any]]:
         results = [np.zeros(stop - start, read_type(self.dtype)) for start, stop in spans]
-        wanted: defaultdict[Chunk, list[tuple[Span, NDArray[Any]]]] = defaultdict(list)
+        wanted: defaultdict[int, list[tuple[Span, NDArray[Any]]]] = defaultdict(list)
         for span, result in zip(spans, results, strict=True):
             for box, target in _boxes_of(self._grid, span, result):
-                for chunk, held in self._chunks:
-                    if (shared := _overlap(box, held)) is not None:
-                        part = target[_within(shared, box)]
-                        first = _position(shared, chunk)
-                        wanted[chunk].append(((first, first + part.size), part))
-        for chunk, requests in wanted.items():
-            stored = chunk.open().read_spans([span for span, _ in requests])
-            for (_, part), values in zip(requests, stored, strict=True):
+                for number, shared, first in self._overlaps(box):
+                    part = target[_within(shared, box)]
+                    wanted[number].append(((first, first + part.size), part))
+
+        def fill(number: int) -> None:
+            stored = self._chunks.open(number).read_spans([span for span, _ in wanted[number]])
+            for (_, part), values in zip(wanted[number], stored, strict=True):
                 part[...] = values.reshape(part.shape)
+
+        each(fill, list(wanted), remote=len(wanted) > 1 and self.remote)
         return results
 
-
-def tiles(shape: Shape, chunks: Sequence[Chunk]) -> bool:
-    """Whether the chunks cover the shape exactly once.
-
-    Give each corner of a box the sign (−1)^(its far sides). Where boxes tile, the signs cancel at
-    every inner corner and leave those of the whole; this takes one pass, not every pair.
-    """
-    if any(len(chunk.corner) != len(shape) or len(chunk.shape) != len(shape) for chunk in chunks):
-        return False
-    whole = tuple((0, length) for length in shape)
-    boxes = [chunk.box for chunk in chunks]
-    split = [axis for axis, span in enumerate(whole) if any(box[axis] != span for box in boxes)]
-    if len(split) > 4:  # One axis for each kind of parallelism.
-        return False
-    signs: defaultdict[Shape, int] = defaultdict(int)
-    for weight, box in [(-1, whole), *((1, box) for box in boxes)]:
-        for sides in np.ndindex(*[2] * len(split)):
-            corner = tuple(box[axis][side] for axis, side in zip(split, sides, strict=True))
-            signs[corner] += weight * (-1) ** sum(sides)
-    return bool(chunks) and not any(signs.values())
+    def _overlaps(self, box: Box) -> Iterator[tuple[int, Box, int]]:
+        """Each chunk that holds a part of a flat span, that part, and where it starts in the chunk,
+        within which it is flat too."""
+        corners, shapes = self._chunks.corners, self._chunks.shapes
+        first, last = np.array(box, np.int64).reshape(-1, 2).T
+        starts, stops = np.maximum(corners, first), np.minimum(corners + shapes, last)
+        for number in np.flatnonzero((starts < stops).all(axis=1)).tolist():
+            position = 0
+            for skipped, length in zip(
+                starts[number] - corners[number], shapes[number], strict=True
+            ):
+                position = position * int(length) + int(skipped)
+            yield (
+                number,
+                tuple(zip(starts[number].tolist(), stops[number].tolist(), strict=True)),
+                position,
+            )
 
 
 def _boxes(shape: Shape, start: int, stop: int) -> Iterator[Box]:
@@ -193,19 +231,6 @@ def _lengths(box: Box) -> Shape:
     return tuple(stop - start for start, stop in box)
 
 
-def _overlap(one: Box, other: Box) -> Box | None:
-    shared = tuple((max(a, c), min(b, d)) for (a, b), (c, d) in zip(one, other, strict=True))
-    return shared if all(start < stop for start, stop in shared) else None
-
-
 def _within(part: Box, box: Box) -> tuple[Any, ...]:
     slices = (slice(a - at, b - at) for (a, b), (at, _) in zip(part, box, strict=True))
     return (*slices, ...)  # The ellipsis keeps a scalar's result a view.
-
-
-def _position(part: Box, chunk: Chunk) -> int:
-    """Where a part of a flat span starts in the chunk, within which it is flat too."""
-    position = 0
-    for (start, _), at, length in zip(part, chunk.corner, chunk.shape, strict=True):
-        position = position * length + start - at
-    return position

@@ -9,7 +9,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from screener.checkpoints.formats.views import Chunk, tiles
+from screener.checkpoints.formats.views import Chunks
 from screener.core.errors import CorruptError, UnsupportedError
 from tests.support.layouts import (
     WRITTEN,
@@ -56,8 +56,8 @@ def test_tiling_agrees_with_counting(boxes):
         counts = np.zeros((5, 5))
         for row, column, height, width in chosen:
             counts[row : row + height, column : column + width] += 1
-        chunks = [Chunk(box[:2], box[2:], None, None) for box in chosen]
-        assert tiles((1, 2), chunks) == ((counts[:1, :2] == 1).all() and counts.sum() == 2)
+        chunks = Chunks(*np.hsplit(np.array(chosen, int).reshape(-1, 4), 2), None, None)
+        assert chunks.tile((1, 2)) == ((counts[:1, :2] == 1).all() and counts.sum() == 2)
 
 
 @pytest.mark.parametrize(
