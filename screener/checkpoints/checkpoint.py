@@ -37,6 +37,12 @@ class WeightSet:
     """True for a transformers folder, where names and shapes must match the config to load."""
     config: Mapping[str, Any] = field(default_factory=dict)
     """What the weights file itself says of the model, under transformers' config keys."""
+    config_prevails: bool = False
+    """Whether ``config`` is derived from the trainer's own, so that no ``config.json`` counts."""
+    arguments: Mapping[Any, Any] = field(default_factory=dict)
+    """The trainer's settings, where it saves them among the weights."""
+    unmapped: str = ""
+    """Why a trainer's tensors could not be given transformers' names, and so cannot be run."""
     vocabulary: Vocabulary | None = None
     """Where the weights file holds its own, as GGUF does."""
     step: int | None = None

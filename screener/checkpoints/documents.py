@@ -1,9 +1,11 @@
 """Reads the small JSON and text files that lie beside the weights."""
 
+from collections.abc import Callable, Iterator
 from typing import Any
 
 from screener.core.errors import CorruptError
 from screener.core.json_limits import TooLargeError, parse_json
+from screener.sources.conventions import side_folders
 from screener.sources.files import File, Folder
 
 MAX_DOCUMENT_BYTES = 128_000_000  # Gemma 3's tokenizer.json, among the largest, has 33 MB.
@@ -44,3 +46,25 @@ def read_object(folder: Folder, name: str) -> dict[str, Any]:
     if not isinstance(document, dict):
         raise CorruptError(f"{name} does not hold a JSON object. Restore or correct it.")
     return document
+
+
+def read_yaml(folder: Folder, name: str) -> dict[str, Any]:
+    """The mapping in this file; empty if the folder has no such file."""
+    if name not in folder.files:
+        return {}
+    from yaml import YAMLError  # Few checkpoints have any.
+
+    from screener.core.userfiles.yaml_loader import parse_yaml
+
+    try:
+        document = parse_yaml(read_text(folder.files[name]))
+    except YAMLError as error:
+        raise CorruptError(f"{name} is not valid YAML. Restore or correct it.") from error
+    return document if isinstance(document, dict) else {}
+
+
+def places(folder: Folder, base: Callable[[], Folder | None]) -> Iterator[Folder]:
+    """Where a config or a tokenizer may be, the nearest first."""
+    yield from side_folders(folder)
+    if (base_folder := base()) is not None:
+        yield from side_folders(base_folder)

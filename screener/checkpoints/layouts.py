@@ -1,11 +1,24 @@
 """Chooses the weights that a loader would load from a folder, and opens them."""
 
+import re
 from collections.abc import Callable
 from dataclasses import replace
 
 from screener.checkpoints.checkpoint import WeightSet
-from screener.checkpoints.documents import read_object
-from screener.checkpoints.formats import consolidated, dcp, dcp_safetensors, deepspeed, shards
+from screener.checkpoints.config import Config
+from screener.checkpoints.dialects import adapters
+from screener.checkpoints.dialects.presenting import present
+from screener.checkpoints.documents import places, read_object
+from screener.checkpoints.formats import (
+    consolidated,
+    dcp,
+    dcp_safetensors,
+    deepspeed,
+    megatron,
+    mlx,
+    shards,
+    verl,
+)
 from screener.checkpoints.formats.peft import apply_adapter
 from screener.checkpoints.formats.quantized import mark_codes
 from screener.checkpoints.formats.rivals import shadowed_sets
@@ -31,14 +44,32 @@ _OTHERS = (
     "model.bin",
 )
 _CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
+_FOREIGN_ADAPTERS = {
+    r"(\d+_)?adapters\.safetensors": (read_safetensors, adapters.from_mlx),
+    r"lit_model\.pth\.lora": (read_torch_save, adapters.from_litgpt),
+}
 _TAG_BYTES = 1000
 
 
 def open_weights(folder: Folder, file: str | None, base: Base) -> WeightSet:
-    """Reads headers only. ``base`` opens the base model, and is called only for an adapter."""
-    return mark_codes(
-        _open_folder(folder, base) if file is None else _open_file(folder, file, base)
-    )
+    """Reads headers only. ``base`` opens the base model, and is called only if that is needed."""
+
+    def stated() -> Config:
+        return next(
+            (read_object(at, _CONFIG) for at in places(folder, base) if _CONFIG in at.files), {}
+        )
+
+    weights = _open_folder(folder, base) if file is None else _open_file(folder, file, base)
+    if weights.layout == verl.LAYOUT and any(".lora_" in name for name in weights.tensors):
+        own, config, frozen = adapters.from_verl(weights, folder)
+        weights = (
+            apply_adapter(own, config, frozen, stated(), "")
+            if frozen
+            else _over_base(own, config, base)
+        )
+    elif weights.adapter is None and mlx.is_mlx(weights):
+        weights = mlx.from_mlx(weights, stated())
+    return mark_codes(present(weights, folder, stated))
 
 
 def _open_folder(folder: Folder, base: Base) -> WeightSet:
@@ -68,6 +99,9 @@ def _open_file(folder: Folder, name: str, base: Base) -> WeightSet:
         return read_gguf(folder, name)
     if whole_name(name) in _ADAPTERS:
         return _open_adapter(folder, name, base)
+    for pattern, (read, as_peft) in _FOREIGN_ADAPTERS.items():
+        if re.fullmatch(pattern, name):
+            return _over_base(*as_peft(read(folder.files[name]), folder), base)
     if _is_rank_file(name) and (weights := _open_ranks(folder)):
         return weights
     refuse_unsupported(name, [name])
@@ -99,8 +133,11 @@ def _open_set(folder: Folder, name: str) -> WeightSet:
 def _open_ranks(folder: Folder) -> WeightSet | None:
     """The layouts in which each training process writes files of its own."""
     if dcp.is_dcp(folder):
-        refuse_unsupported(folder.name, {"common.pt"} & set(folder.files))
-        return dcp.read_dcp(folder)[0]
+        weights, objects = dcp.read_dcp(folder)
+        is_megatron = megatron.is_megatron(weights, folder)
+        return megatron.from_torch_dist(weights, objects, folder) if is_megatron else weights
+    if any(map(verl.RANK_FILE.fullmatch, folder.files)):
+        return verl.read_verl(folder)
     if deepspeed.is_deepspeed(folder):
         refuse_unsupported(folder.name, filter(lambda name: name.endswith(".pt"), folder.files))
         return deepspeed.read_deepspeed(folder)
@@ -113,14 +150,17 @@ def _open_ranks(folder: Folder) -> WeightSet | None:
 
 def _is_rank_file(name: str) -> bool:
     patterns = (dcp.FILE, deepspeed.RANK_FILE, dcp_safetensors.SLICE_FILE, consolidated.META_FILE)
-    return any(pattern.fullmatch(name) for pattern in patterns)
+    return any(pattern.fullmatch(name) for pattern in (*patterns, verl.RANK_FILE))
 
 
 def _open_adapter(folder: Folder, name: str, base: Base) -> WeightSet:
     own = _open_set(folder, name)
     if _ADAPTER_CONFIG not in folder.files:
         own = replace(own, missing=(*own.missing, _ADAPTER_CONFIG))
-    config = read_object(folder, _ADAPTER_CONFIG)
+    return _over_base(own, read_object(folder, _ADAPTER_CONFIG), base)
+
+
+def _over_base(own: WeightSet, config: Config, base: Base) -> WeightSet:
     if (base_folder := base()) is None:
         return apply_adapter(own, config, None, {}, "its base was not found")
     try:
@@ -128,6 +168,9 @@ def _open_adapter(folder: Folder, name: str, base: Base) -> WeightSet:
         base_config = read_object(base_folder, _CONFIG)
     except UnreadableError as error:
         return apply_adapter(own, config, None, {}, f"its base is unreadable: {error}")
+    if base_weights.config_prevails:
+        base_config = dict(base_weights.config)
+        own = replace(own, config=base_config, config_prevails=True)
     return apply_adapter(own, config, base_weights, base_config, "")
 
 

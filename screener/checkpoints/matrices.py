@@ -24,9 +24,10 @@ _INPUTS = (
 )  # fmt: skip
 _OUTPUTS = (
     "lm_head", "embed_out", "lm_head.decoder", "predictions.decoder", "lm_head.out_proj",
-    "lm_head.linear", "head.decoder", "vocab_projector", "generator_lm_head", "pred_layer.proj",
-    "lm_loss", "unembed", "output_projection", "output_layer", "word_embeddings_for_head",
-    "transformer.ff_out", "proj_out", "output", "head", "decoder", "cls",
+    "lm_head.w_out", "lm_head.linear", "head.decoder", "vocab_projector", "generator_lm_head",
+    "pred_layer.proj", "lm_loss", "unembed", "output_projection", "output_layer",
+    "word_embeddings_for_head", "transformer.ff_out", "proj_out", "output", "head", "decoder",
+    "cls",
 )  # fmt: skip
 # These also name layers that have nothing to do with tokens, so the shape has to agree.
 _VAGUE = frozenset({

@@ -1,16 +1,15 @@
 """Opens a checkpoint: its headers, config, vocabulary and provenance, but no tensor's values."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from functools import cache
 
 from screener.checkpoints.checkpoint import Checkpoint
-from screener.checkpoints.documents import read_object
+from screener.checkpoints.documents import places, read_object
 from screener.checkpoints.layouts import open_weights
 from screener.checkpoints.matrices import find_embeddings
 from screener.checkpoints.provenance import read_progress
 from screener.checkpoints.tokenizers.loading import has_tokenizer, load_vocabulary
 from screener.core.errors import CorruptError, UnreadableError
-from screener.sources.conventions import side_folders
 from screener.sources.files import Folder
 from screener.sources.trainers import refuse_unreadable
 
@@ -29,9 +28,10 @@ def open_checkpoint(
     refuse_unreadable(folder)
     base = cache(base)
     weights = open_weights(folder, file, base)
-    config_folder = next((f for f in _places(folder, base) if _CONFIG in f.files), None)
+    holders = () if weights.config_prevails else places(folder, base)
+    config_folder = next((f for f in holders if _CONFIG in f.files), None)
     config = read_object(config_folder, _CONFIG) if config_folder else weights.config
-    tokenizer_folder = next(filter(has_tokenizer, _places(folder, base)), None)
+    tokenizer_folder = next(filter(has_tokenizer, places(folder, base)), None)
 
     vocabulary, no_vocabulary, damage = weights.vocabulary, "", ""
     if vocabulary is None and tokenizer_folder is None:
@@ -56,10 +56,3 @@ def open_checkpoint(
         step=progress.step if weights.step is None else weights.step,
         tokenizer_damage=damage,
     )
-
-
-def _places(folder: Folder, base: Callable[[], Folder | None]) -> Iterator[Folder]:
-    """Where a config or a tokenizer may be, the nearest first."""
-    yield from side_folders(folder)
-    if (base_folder := base()) is not None:
-        yield from side_folders(base_folder)

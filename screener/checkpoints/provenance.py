@@ -10,7 +10,7 @@ from typing import Any
 
 import msgspec
 
-from screener.checkpoints.documents import read_bytes, read_object, read_text
+from screener.checkpoints.documents import read_bytes, read_object, read_text, read_yaml
 from screener.checkpoints.trainer_log import Logged, read_log
 from screener.core.errors import UnreadableError
 from screener.core.json_limits import parse_json
@@ -86,7 +86,10 @@ def _progress(state: dict[str, Any], *, is_step: bool) -> Progress:
 
 def _claims(folder: Folder) -> Iterator[object]:
     """The most trustworthy first."""
-    yield _object_or_empty(folder, "adapter_config.json").get("base_model_name_or_path")
+    adapter = _object_or_empty(folder, "adapter_config.json")
+    yield adapter.get("model" if "fine_tune_type" in adapter else "base_model_name_or_path")  # MLX.
+    with suppress(UnreadableError):
+        yield read_yaml(folder, "hyperparameters.yaml").get("checkpoint_dir")  # litgpt.
     yield _card_base(folder)
     if folder.parent and is_save(_leaf(folder)):
         yield _card_base(folder.parent)

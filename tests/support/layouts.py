@@ -12,6 +12,8 @@ from screener.sources.local.directories import local_folder
 
 WRITTEN = Path(__file__).parents[1] / "checkpoints" / "formats" / "written"
 """The output of real DeepSpeed, FSDP and quantization runs; see regenerate.py there."""
+SAVES = WRITTEN.parents[1] / "dialects" / "saves"
+"""The same for verl, Megatron, torchtitan, OLMo-core, litgpt and MLX."""
 
 _META_NAMES = {
     "model.embed_tokens": "tok_embeddings",

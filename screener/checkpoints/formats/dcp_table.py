@@ -100,12 +100,12 @@ class Tables:
         corner, shape = (self._numbers(fields.get(part)) for part in ("offsets", "sizes"))
         return _packed(*corner, *shape)
 
-    def _index(self, index: Stub) -> bytes | None:
+    def _index(self, index: Stub) -> bytes:
         fields = attributes(index)
         if not isinstance(key := fields.get("fqn"), str):
             raise damaged(self._table, "a chunk has no name")
         if _OPTIMIZER.match(key):
-            return None
+            return b""
         if key not in self._keys:
             limits.enforce(self._table, "characters in a name", len(key), limits.MAX_NAME_LENGTH)
             limits.enforce(self._table, "tensors", len(self._keys) + 1, limits.MAX_TENSORS)
@@ -118,7 +118,8 @@ class Tables:
             raise damaged(self._table, "a chunk has no file")
         if fields.get("transform_descriptors"):
             raise UnsupportedError(
-                f"{self._table} lists compressed or encrypted chunks. Save without stream extensions."
+                f"{self._table} lists compressed or encrypted chunks. "
+                "Save without stream extensions."
             )
         if file not in self._files:
             limits.enforce(self._table, "characters in a name", len(file), limits.MAX_NAME_LENGTH)

@@ -15,6 +15,7 @@ MAX_CHUNKS = 1_000_000  # Of weights. A 70B model on 1,024 ranks has 740,000.
 MAX_GGUF_ENTRIES = 100_000  # It fuses experts, so the largest models have about 2,000 tensors.
 MAX_LIST_ITEMS = 4_000_000  # GGUF lists tokens, their types and merges: about a million in all.
 MAX_SHARDS = 100_000  # The largest models have a few hundred files, or one for each GPU.
+MAX_STACKED = 4_096  # Layers or experts in one tensor. The largest models have about 1,000.
 MAX_DIMENSIONS = 16  # Video convolutions have five.
 MAX_ELEMENTS = 1 << 40  # A layer of fused experts has under 2**34.
 

@@ -38,6 +38,7 @@ def apply_adapter(
     return replace(
         own,
         layout=LAYOUT,
+        unmapped=base.unmapped if base else "",
         tensors=merger.tensors | {name: own.tensors[name] for name in unmerged},
         adapter=Adapter(config, own.tensors, base, no_base, tuple(unmerged)),
     )

@@ -6,6 +6,7 @@ nested tuples). So the standard library only splits the opcodes, and this module
 """
 
 import io
+import itertools
 import pickletools
 import re
 import sys
@@ -59,23 +60,24 @@ def unpickle(file: str, stream: IO[bytes], folds: Folds | None = None) -> Any:
     most_steps = limits.MAX_TABLE_BYTES if folds else limits.MAX_PICKLE_STEPS
     most_memory = limits.MAX_PICKLE_MEMORY
     try:
-        for _ in range(most_steps):
+        for count in itertools.count():
+            if count > most_steps or machine.memory > most_memory:
+                advice = limits.MERGE_RANKS
+                limits.enforce(file, "pickle steps", count, most_steps, advice)
+                limits.enforce(file, "bytes of objects", machine.memory, most_memory, advice)
             if (code := read(1)) == b".":
-                return machine.stack.pop()
+                break
             step, read_argument, is_long, size = _OPCODES[code]
             argument = read_argument and read_argument(bounded if is_long else stream)
             if type(argument) is str:
                 size += len(argument) * (1 if argument.isascii() else 4)
             machine.memory += size
-            if machine.memory > most_memory:
-                advice = limits.MERGE_RANKS
-                limits.enforce(file, "bytes of objects", machine.memory, most_memory, advice)
             step(machine, argument)
+        return machine.stack.pop()
     except (ValueError, LookupError, TypeError, AttributeError) as error:
         if not read(1):
             raise PickleEndedError from error
         raise limits.damaged(file, "its pickle does not parse") from error
-    limits.enforce(file, "pickle steps", most_steps + 1, most_steps)
 
 
 def unpickle_whole(file: str, data: bytes | IO[bytes], folds: Folds | None = None) -> Any:
@@ -108,7 +110,7 @@ def sequence(value: object) -> Any:
 
 def _key(key: object) -> object:
     """Keys that could be slow to hash are told apart by identity instead."""
-    if isinstance(key, str | bytes | Stub | None):
+    if isinstance(key, str | bytes | Stub):
         return key
     return key if isinstance(key, int) and key.bit_length() < 64 else object()
 
@@ -199,7 +201,7 @@ class _Machine:
     def call(self, function: Stub, args: object, *_: object) -> None:
         if not isinstance(args, tuple):
             raise TypeError(args)
-        born = self.memory if function.name in self._folds else 0
+        born = self.memory - _BYTES_KEPT["NEWOBJ"] if function.name in self._folds else 0
         self.stack.append(Stub(function.module, function.name, args, None, {}, born))
 
     def build(self, state: object) -> None:

@@ -3,15 +3,11 @@
 from dataclasses import replace
 
 from screener.checkpoints.checkpoint import WeightSet
-from screener.checkpoints.formats.unsupported import refusal
 from screener.checkpoints.formats.views import opaque
 
 
 def mark_codes(weights: WeightSet) -> WeightSet:
     """Most codes show by their type. 4-bit bitsandbytes can pack its own into bfloat16 for FSDP."""
     tensors = weights.tensors
-    for name, tensor in tensors.items():
-        if tensor.dtype == "uint32" and f"{name.removesuffix('.weight')}.scales" in tensors:
-            raise refusal(tensor.file, "quantized MLX")
     packed = [name for name in tensors if f"{name}.absmax" in tensors]
     return replace(weights, tensors={**tensors, **{name: opaque(tensors[name]) for name in packed}})

@@ -70,7 +70,7 @@ def read_slices(file: File) -> tuple[WeightSet, dict[str, tuple[int, ...]]]:
     limits.enforce(file.name, "tensors", len(header), limits.MAX_TENSORS)
     tensors = [_tensor(file, body, name, entry) for name, entry in header.items()]
     weights = WeightSet(
-        LAYOUT,
+        "mlx" if isinstance(metadata, dict) and metadata.get("format") == "mlx" else LAYOUT,
         {tensor.name: tensor for tensor in tensors if tensor.end <= file.size},
         (file,),
         truncated=shortfall(file, _expected_size(file, body, tensors)),

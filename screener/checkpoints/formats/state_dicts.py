@@ -10,7 +10,7 @@ KeyPath = tuple[str, ...]
 
 # In order of preference: Lightning, nanoGPT and fairseq, DeepSpeed, the PyTorch tutorials, others.
 _MODEL_KEYS = ("state_dict", "model", "module", "model_state_dict", "model_state", "net")
-_STEP_KEYS = ("global_step", "global_steps", "iter_num", "step", "iteration")
+_STEP_KEYS = ("global_step", "global_steps", "step_count", "iter_num", "step", "iteration")
 _TRAINING_STATE = re.compile(
     r"(^|_)(opt|optim|optimizers?|schedulers?|scaler|rng|random|dataloader|callbacks|loops"
     r"|train_state|exp_avg)(_|$)"

@@ -29,7 +29,7 @@ def read_torch_save(file: File) -> WeightSet:
         return cut.weights(LAYOUT, file)
     saved = entries(archive.root)
     if "checkpoint_version" in saved and "args" in saved:
-        raise refusal(file.name, "Megatron")
+        raise refusal(file.name, "legacy Megatron")
     tensors = build_tensors(archive, model_weights(find_tensors(file.name, archive.root)))
     config = _nanogpt_config(entries(saved.get("model_args")))
     layout = "nanogpt" if config else LAYOUT

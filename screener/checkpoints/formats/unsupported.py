@@ -6,12 +6,13 @@ from collections.abc import Iterable
 from screener.core.errors import UnsupportedError
 
 _SIGNS = {
-    "Megatron": r"mp_rank_\d\d(_\d+)*|model_optim_rng\.pt|latest_checkpointed_iteration\.txt"
-    r"|common\.pt",
+    "legacy Megatron": r"mp_rank_\d\d(_\d+)*|model_optim_rng\.pt"
+    r"|latest_checkpointed_iteration\.txt",
     "DeepSpeed pipeline, expert or tensor-parallel": r"layer_\d+.*model_states\.pt"
     r"|.*mp_rank_(?!00)\d+_model_states\.pt",
     "DeepSpeed universal": r"latest_universal",
-    "per-rank FSDP": r"pytorch_model_fsdp.*_rank\d+\.bin|model_world_size_\d+_rank_\d+\.pt",
+    "per-rank FSDP": r"pytorch_model_fsdp.*_rank\d+\.bin",
+    "LLaMA-Adapter": r"lit_model\.pth\.adapter(_v2)?",
     "NeMo": r".*\.nemo",
     "Orbax": r"_CHECKPOINT_METADATA|manifest\.ocdbt",
     "Flax": r".*\.msgpack",

@@ -11,6 +11,7 @@ import numpy as np
 from numpy.lib.stride_tricks import as_strided
 from numpy.typing import NDArray
 
+from screener.checkpoints.formats import limits
 from screener.checkpoints.formats.containers import each
 from screener.checkpoints.formats.stored import FLOAT_TYPES, WIDTHS, read_type
 from screener.checkpoints.tensor import Tensor
@@ -101,6 +102,15 @@ class Window(View):
 
     def read_spans(self, spans: Sequence[Span]) -> list[NDArray[Any]]:
         return self.inner.read_spans([(a + self._start, b + self._start) for a, b in spans])
+
+
+def unstack(tensor: Tensor) -> list[Tensor]:
+    """Layers or experts that share a first axis."""
+    if len(tensor.shape) < 2 or not tensor.size:
+        raise limits.damaged(tensor.file, f"{tensor.name} is not a stack of layers or experts")
+    count, shape = tensor.shape[0], tensor.shape[1:]
+    limits.enforce(tensor.file, f"parts of {tensor.name}", count, limits.MAX_STACKED)
+    return [Window(tensor.name, tensor, shape, n * math.prod(shape)) for n in range(count)]
 
 
 def transposed(matrix: Tensor) -> Tensor:

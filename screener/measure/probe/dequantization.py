@@ -32,7 +32,9 @@ _TRANSPOSED = ("gpt2", "openai-gpt")
 
 
 def quantization(config: Config) -> Config:
-    """What the config says of it; empty for a float model."""
+    """What the config says of it; empty for a float model, and for MLX's, which is read as one."""
+    if isinstance(config.get("quantization"), dict):
+        return {}
     for section in sections(config):
         if stated := section.get("quantization_config") or section.get("compression_config"):
             return {"quant_method": "quantized"} | (stated if isinstance(stated, dict) else {})

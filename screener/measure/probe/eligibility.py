@@ -16,6 +16,8 @@ def why_not(checkpoint: Checkpoint) -> str | None:
         return reason
     if absent := [*weights.truncated, *weights.missing]:
         return f"weights are missing or cut short ({name_some(absent, 3)})"
+    if weights.unmapped:
+        return weights.unmapped
     if reason := _unfit_config(checkpoint.config):
         return reason
     if "rope_freqs.weight" in weights.tensors and checkpoint.config_folder is None:
@@ -43,8 +45,6 @@ def _unfit_config(config: Config) -> str | None:
         return f"{name} is an encoder, which has no next-token loss"
     if needs_head(config) is False:
         return f"{name} does not predict tokens"
-    if isinstance(config.get("quantization"), dict):
-        return "MLX weights cannot be expanded to float32 here; probe the float model"
     method = quantization(config).get("quant_method")
     if method and not can_expand(config):
         return f"this kind of {method} weights cannot be expanded here; probe the float model"

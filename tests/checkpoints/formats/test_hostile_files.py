@@ -15,7 +15,7 @@ from safetensors.torch import save_file
 
 from screener.checkpoints.formats import limits
 from screener.core.errors import CorruptError, UnreadableError, UnsupportedError
-from tests.support.layouts import WRITTEN, open_path, save_gguf, save_meta
+from tests.support.layouts import SAVES, WRITTEN, open_path, save_gguf, save_meta
 from tests.support.models import tiny_llama, tiny_tokenizer
 
 MUTANTS = 120
@@ -73,6 +73,8 @@ CASES = {
     "zero 3": (written("zero3-tied-frozen"), "*rank_0_mp_rank_00_*"),
     "meta": (lambda folder: save_meta(small_llama(), folder, ranks=2), "*"),
     "adapter": (adapter, "adapter_*"),
+    "verl": (written(SAVES / "verl-fsdp1/global_step_20/actor"), "*.pt"),
+    "mlx": (written(SAVES / "mlx-moe"), "*"),
 }
 
 

@@ -185,11 +185,9 @@ def test_several_checkpoints_are_not_chosen_among(tmp_path):
     ("paths", "named"),
     [
         ("mp_rank_00/model_optim_rng.pt", "Megatron"),
-        ("__0_0.distcp .metadata common.pt", "Megatron"),
         ("mp_rank_00_model_states.pt layer_01-model_00-model_states.pt", "DeepSpeed pipeline"),
         ("mp_rank_00_model_states.pt mp_rank_01_model_states.pt", "tensor-parallel"),
         ("pytorch_model_fsdp_rank0.bin", "per-rank FSDP"),
-        ("model_world_size_2_rank_0.pt model_world_size_2_rank_1.pt", "per-rank FSDP"),
         ("flax_model.msgpack", "Flax"),
         ("tf_model.h5", "TensorFlow"),
         ("model.onnx", "ONNX"),

@@ -1,0 +1,1 @@
+"""Trainers' own tensor names and settings, in transformers' terms."""

@@ -1,0 +1,153 @@
+"""MLX models: transformers' names, but with stacked experts and often in quantized groups."""
+
+import re
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from screener.checkpoints.checkpoint import WeightSet
+from screener.checkpoints.config import Config, model_type
+from screener.checkpoints.formats import limits
+from screener.checkpoints.formats.stored import read_type
+from screener.checkpoints.formats.views import View, unstack
+from screener.checkpoints.tensor import Tensor
+from screener.core.errors import UnsupportedError
+from screener.sources.files import Span
+
+LAYOUT = "mlx"
+_STACKED = re.compile(r"(?P<block>.*)\.switch_mlp\.(?P<part>gate|up|down)_proj\.(?P<leaf>\w+)")
+_MIXTRAL = {"gate": "w1", "down": "w2", "up": "w3"}
+_BITS = {"affine": (2, 3, 4, 5, 6, 8), "mxfp4": (4,), "nvfp4": (4,), "mxfp8": (8,)}
+_FP4_VALUES = np.array([sign * v for sign in (1, -1) for v in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], "f4")
+# mlx-lm stores these as transformers does. It renames, transposes or shifts the tensors of others.
+_FAMILIES = (
+    "apertus", "cohere", "cohere2", "ernie4_5", "exaone4", "gemma", "gemma2", "gemma3_text", "glm",
+    "glm4", "glm4_moe", "gpt_bigcode", "granite", "helium", "llama", "mistral", "mixtral",
+    "nemotron", "olmo2", "olmo3", "olmoe", "phi", "phi3", "qwen2", "qwen2_moe", "qwen3",
+    "qwen3_moe", "seed_oss", "smollm3", "stablelm", "starcoder2",
+)  # fmt: skip
+
+
+def is_mlx(weights: WeightSet) -> bool:
+    return weights.layout == LAYOUT or any(
+        _is_packed(name, weights.tensors) for name in weights.tensors
+    )
+
+
+def from_mlx(weights: WeightSet, config: Config) -> WeightSet:
+    """Quantized layers as floats, and experts one by one."""
+    tensors = dict(weights.tensors)
+    for name in filter(lambda name: _is_packed(name, weights.tensors), weights.tensors):
+        module = name.removesuffix(".weight")
+        scales, biases = tensors.pop(f"{module}.scales"), tensors.pop(f"{module}.biases", None)
+        if biases is None and scales.is_float and (weights.truncated or weights.missing):
+            del tensors[name]
+        else:
+            tensors[name] = _Grouped(
+                tensors[name], scales, biases, *_scheme(module, config, tensors)
+            )
+    weights = replace(weights, layout=LAYOUT, tensors=unstack_experts(tensors))
+    if (family := model_type(config)) in _FAMILIES or not family:
+        return weights
+    reason = f"this MLX save cannot be run: screener does not map its {family:.60} models"
+    return replace(weights, loads_by_name=False, unmapped=reason)
+
+
+def unstack_experts(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    unstacked: dict[str, Tensor] = {}
+    for name, tensor in tensors.items():
+        if (found := _STACKED.fullmatch(name)) is None or len(tensor.shape) != 3:
+            unstacked[name] = tensor
+            continue
+        limits.enforce(tensor.file, "tensors", len(unstacked) + tensor.shape[0], limits.MAX_TENSORS)
+        block, part, leaf = found.groups()
+        module = _MIXTRAL[part] if block.endswith("block_sparse_moe") else f"{part}_proj"
+        for number, expert in enumerate(unstack(tensor)):
+            ours = f"{block}.experts.{number}.{module}.{leaf}"
+            unstacked[ours] = View(ours, expert)
+    return unstacked
+
+
+def _is_packed(name: str, tensors: Mapping[str, Tensor]) -> bool:
+    return tensors[name].dtype == "uint32" and f"{name.removesuffix('.weight')}.scales" in tensors
+
+
+def _scheme(module: str, config: Config, tensors: Mapping[str, Tensor]) -> tuple[str, int, int]:
+    """The shapes alone cannot tell more bits from a wider layer."""
+    stated = config.get("quantization")
+    if isinstance(stated, dict) and f"{module}.global_scale" not in tensors:
+        own = stated[module] if isinstance(stated.get(module), dict) else stated
+        mode, bits, group = str(own.get("mode", "affine")), own.get("bits"), own.get("group_size")
+        if type(bits) is int and type(group) is int and bits in _BITS.get(mode, ()):
+            return mode, bits, group
+    raise UnsupportedError(
+        f"{module} is in a quantized MLX form that config.json does not state or screener does not "
+        "read. Screen the float model."
+    )
+
+
+class _Grouped(View):
+    """Each row is a stream of codes, the lowest bits first. Each group of them has a scale."""
+
+    def __init__(
+        self, codes: Tensor, scales: Tensor, biases: Tensor | None, mode: str, bits: int, group: int
+    ) -> None:
+        super().__init__(codes.name, codes)
+        self.dtype, self.is_float = f"{mode}{bits}" if mode == "affine" else mode, True
+        self._scales, self._biases, self._mode = scales, biases, mode
+        self._bits, self._group, self._words = bits, group, group * bits // 32
+        *rows, groups = scales.shape or (0,)
+        self.shape = (*rows, groups * group)
+        fits = group > 0 and not group * bits % 32 and codes.shape == (*rows, groups * self._words)
+        if mode == "affine":
+            fits &= biases is not None and biases.shape == scales.shape and scales.is_float
+        else:
+            fits &= scales.dtype == "uint8"
+        if not fits:
+            raise limits.damaged(codes.file, f"{codes.name} is not quantized as config.json says")
+
+    def read_spans(self, spans: Sequence[Span]) -> list[NDArray[Any]]:
+        groups = [(start // self._group, -(-stop // self._group)) for start, stop in spans]
+        codes = self.inner.read_spans([(a * self._words, b * self._words) for a, b in groups])
+        scales = self._scales.read_spans(groups)
+        biases = self._biases.read_spans(groups) if self._biases else [None] * len(spans)
+        with np.errstate(all="ignore"):  # A NaN scale is for the screening to report.
+            decoded = map(self._decode, codes, scales, biases)
+            return [v[a % self._group :][: b - a] for (a, b), v in zip(spans, decoded, strict=True)]
+
+    def _decode(
+        self, words: NDArray[Any], scales: NDArray[Any], biases: NDArray[Any] | None
+    ) -> NDArray[Any]:
+        codes = _unpack(words, self._bits)
+        if self._mode == "affine":
+            values = codes.astype(np.float32)
+        else:
+            values = _FP4_VALUES[codes] if self._bits == 4 else _from_fp8(codes)
+            scales = (
+                _from_fp8(scales) if self._mode == "nvfp4" else np.exp2(scales.astype("f4") - 127)
+            )
+        values = values.reshape(-1, self._group)
+        values *= scales[:, None]
+        if biases is not None:
+            values += biases[:, None]
+        return values.ravel()
+
+
+def _unpack(words: NDArray[Any], bits: int) -> NDArray[np.uint8]:
+    """Eight codes fill a whole number of bytes, and none spans more than two."""
+    packed = np.ascontiguousarray(words).view(np.uint8).reshape(-1, bits)
+    codes = np.empty((len(packed), 8), np.uint8)
+    for number in range(8):
+        byte, shift = divmod(number * bits, 8)
+        codes[:, number] = packed[:, byte] >> shift
+        if shift + bits > 8:
+            codes[:, number] |= packed[:, byte + 1] << 8 - shift
+    codes &= (1 << bits) - 1
+    return codes.ravel()
+
+
+def _from_fp8(codes: NDArray[np.uint8]) -> NDArray[np.float32]:
+    return codes.view(read_type("float8_e4m3fn")).astype(np.float32)

@@ -1,0 +1,147 @@
+"""verl's FSDP save: a ``torch.save`` of DTensors from each rank.
+
+The first rank's file gives every shape. Each other's is parsed when its values are first wanted.
+"""
+
+import math
+import re
+import sys
+import threading
+from collections.abc import Callable, Sequence
+from functools import cache
+
+import numpy as np
+
+from screener.checkpoints.checkpoint import WeightSet
+from screener.checkpoints.formats import limits
+from screener.checkpoints.formats.archives import open_archive, zip_shortfall
+from screener.checkpoints.formats.containers import first_bytes, read_each
+from screener.checkpoints.formats.limits import damaged
+from screener.checkpoints.formats.pickled_tensors import build_tensors, find_tensors, sharded_parts
+from screener.checkpoints.formats.pickles import Stub, attributes
+from screener.checkpoints.formats.views import ChunkedTensor, Chunks, Shape
+from screener.checkpoints.tensor import Tensor
+from screener.core.errors import UnsupportedError
+from screener.sources.files import File, Folder
+
+LAYOUT = "verl"
+RANK_FILE = re.compile(r"model_world_size_([1-9]\d{0,5})_rank_\d+\.pt")
+
+
+def read_verl(folder: Folder) -> WeightSet:
+    sizes = {int(found[1]) for found in map(RANK_FILE.fullmatch, folder.files) if found}
+    if len(sizes) > 1:
+        raise UnsupportedError(
+            f"{folder.name} mixes the saves of {min(sizes)} and {max(sizes)} ranks. "
+            "Remove the stale ones."
+        )
+    limits.enforce(folder.name, "ranks", count := sizes.pop(), limits.MAX_SHARDS)
+    names = [f"model_world_size_{count}_rank_{rank}.pt" for rank in range(count)]
+    files = tuple(folder.files[name] for name in names if name in folder.files)
+    missing = tuple(name for name in names if name not in folder.files)
+    truncated = {name: how for cut in read_each(zip_shortfall, files) for name, how in cut.items()}
+    if truncated:
+        first_bytes(folder.files[next(iter(truncated))])  # It may be a git-lfs pointer.
+    if missing or truncated:
+        return WeightSet(LAYOUT, {}, files, truncated=truncated, missing=missing)
+    ranks = _Ranks(files)
+    first, spreads = _read_rank(files[0])
+    joined: dict[Tensor, Tensor] = {}  # Tied names share one.
+    for name, part in first.items():
+        if part not in joined:
+            joined[part] = (
+                _join(name, part, *spreads[name], ranks)
+                if name in spreads
+                else _replicated(part, count)
+            )
+    return WeightSet(LAYOUT, {name: joined[part] for name, part in first.items()}, files)
+
+
+class _Ranks:
+    def __init__(self, files: Sequence[File]) -> None:
+        self.files = files
+        self._locks = [threading.Lock() for _ in files]  # Threads all want the same rank at first.
+        self._read: Callable[[int], dict[str, Tensor]] = cache(
+            lambda rank: _read_rank(files[rank])[0]
+        )
+
+    def part(self, rank: int, name: str) -> Tensor | None:
+        with self._locks[rank]:
+            return self._read(rank).get(name)
+
+
+def _read_rank(file: File) -> tuple[dict[str, Tensor], dict[str, tuple[Shape, Stub]]]:
+    """Its own parts; and for each DTensor, the whole shape and how that is spread."""
+    archive = open_archive(file)
+    stubs: dict[str, object] = {}
+    spreads = {}
+    for path, stub in find_tensors(file.name, archive.root).items():
+        stubs[name := sys.intern(".".join(path))] = stub
+        if sharded := sharded_parts(file.name, name, stub):
+            stubs[name], spreads[name] = sharded[0], sharded[1:]
+    return build_tensors(archive, stubs), spreads
+
+
+def _replicated(tensor: Tensor, ranks: int) -> Tensor:
+    """Buffers are not sharded. A matrix that is no DTensor could be a part as well as a whole."""
+    if ranks > 1 and len(tensor.shape) > 1 and tensor.name.endswith(".weight"):
+        raise _refusal(tensor, "no DTensor")
+    return tensor
+
+
+def _join(name: str, first: Tensor, shape: Shape, spec: Stub, ranks: _Ranks) -> Tensor:
+    """Replicas are on the mesh's first axis, so the first ranks hold one whole copy."""
+    *replicas, last = _placements(spec) or [None]
+    axis = _shard_axis(last)
+    if any(each.name != "Replicate" for each in replicas) or (
+        axis is None and getattr(last, "name", "") != "Replicate"
+    ):
+        raise _refusal(first, "split by tensor or expert parallelism")
+    if first.shape == shape:
+        return first
+    if (
+        axis is None
+        or len(first.shape) != len(shape)
+        or not 0 <= axis < len(shape)
+        or not first.size
+    ):
+        raise damaged(first.file, f"its part of {name} does not fit the whole")
+    share, length = first.shape[axis], shape[axis]
+    if (count := math.ceil(length / share)) > len(ranks.files) or not count:
+        raise damaged(first.file, f"{len(ranks.files)} parts like its own cannot make up {name}")
+    corners, shapes = np.zeros((count, len(shape)), np.int64), np.tile(shape, (count, 1))
+    corners[:, axis] = share * np.arange(count)
+    shapes[:, axis] = np.minimum(share, length - corners[:, axis])
+
+    def open_part(rank: int) -> Tensor:
+        part = ranks.part(rank, name)
+        if part is None or (list(part.shape), part.dtype) != (shapes[rank].tolist(), first.dtype):
+            raise damaged(ranks.files[rank].name, f"it lacks its share of {name}")
+        return part
+
+    return ChunkedTensor(
+        name, shape, first.dtype, Chunks(corners, shapes, ranks.files, open_part), shape
+    )
+
+
+def _placements(spec: Stub) -> list[Stub]:
+    stated = attributes(spec).get("placements")
+    return (
+        [each for each in stated if isinstance(each, Stub)]
+        if isinstance(stated, tuple | list)
+        else []
+    )
+
+
+def _shard_axis(placement: Stub | None) -> int | None:
+    if placement is None or placement.name != "Shard":
+        return None
+    axis = attributes(placement).get("dim")
+    return axis if type(axis) is int else None
+
+
+def _refusal(tensor: Tensor, how: str) -> UnsupportedError:
+    return UnsupportedError(
+        f"{tensor.file} is a verl shard in which {tensor.name} is {how}, which screener does not "
+        "read. Add hf_model to verl's checkpoint.save_contents."
+    )
