@@ -1,13 +1,11 @@
-"""Watches the run with the real daemon, then shows the table, the diff and the page."""
+"""Watches the run with the real daemon, then shows the table, the incident and the pages."""
 
 import os
-import shlex
 import shutil
 from concurrent.futures import wait
 from contextlib import chdir, closing
 from pathlib import Path
 
-from screener import api
 from screener.core.errors import ScreenerError, UsageError
 from screener.core.verdicts import Verdict
 from screener.daemon import background
@@ -18,20 +16,19 @@ from screener.db.database import Database
 from screener.judge.judgement import Result
 from screener.judge.summary import in_plain_words
 from screener.reports import page
-from screener.reports.diff import print_diff
 from screener.reports.dossier import read_dossier
 from screener.reports.formats import Format
+from screener.reports.incidents import print_dossier
 from screener.reports.results import print_table
 from screener.reports.tables import print_note
 
 _BASE, _RUN, _MARKER = Path("base"), Path("runs/tune"), ".screener-demo"
-_PROBE_TOKENS = 1000
 _CONFIG = f"""\
 watch:
   - dir: {_RUN.parent}
     base: ./{_BASE}
     every: 1s
-    probe_tokens: {_PROBE_TOKENS}  # for speed; the default reads more, and sees smaller changes
+    probe_tokens: 1000  # for speed; the default reads more, and sees smaller changes
 resources: {{device: cpu, nice: 0}}
 """
 _GLANCE = 0.5
@@ -55,19 +52,14 @@ def give_tour(model: str, folder: Path) -> None:
 
         _heading("2. Each checkpoint, as `screener check` shows it")
         print_table(run, Format.TABLE)
-        _heading(f"3. What changed: `screener diff {bad.last_good} {bad.checkpoint}`")
-        diff = api.diff(bad.last_good, bad.checkpoint, probe_tokens=_PROBE_TOKENS, device="cpu")
-        print_diff(diff, None, Format.TABLE)
+        _heading(f"3. The incident whole, with the diff: `screener alerts {found[-1].id}`")
+        print_dossier(dossier := read_dossier(database, found[-1].id), Format.TABLE)
         _heading("4. The pages, which `screener watch --listen` keeps live")
-        incident = page.render_incident(read_dossier(database, found[-1].id))
+        incident = page.render_incident(dossier)
         for name, html in (("incident", incident), ("report", page.render_store(database))):
             page.write_page(path := Path(f"{name}.html").resolve(), html)
             print(path.as_uri())
-    _heading("Next")
-    print(
-        f"cd {shlex.quote(str(folder))} && screener alerts {found[-1].id}   # this incident, whole"
-    )
-    print("screener watch --dir YOUR_RUNS --listen 9184   # your own runs")
+    _heading("Next, your own runs: `screener watch --dir RUNS --listen 9184`")
     size = sum(file.stat().st_size for file in folder.rglob("*"))
     print(f"{folder} holds {size / 1e9:.1f} GB, and can be deleted.")
 

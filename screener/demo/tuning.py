@@ -31,6 +31,7 @@ def tune(model_name: str, base: Path, run: Path, on_save: Callable[[Path], bool]
     """Saves the model as ``base``, then trains until ``on_save`` returns False."""
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
+    print("Loading it. The first time, a model on the Hub is downloaded.", flush=True)
     try:
         tokenizer = AutoTokenizer.from_pretrained(model_name, trust_remote_code=False)
         model = AutoModelForCausalLM.from_pretrained(

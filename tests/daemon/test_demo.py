@@ -20,7 +20,7 @@ def test_a_real_run_goes_wrong_under_watch_and_pages_nobody(cli, monkeypatch, me
 
     assert (outcome.code, slack.messages) == (0, []), outcome.err
     story = ["Step 6", "Runs, but", "Step 9", "Critical: ", "Go back to: runs/tune/checkpoint-6"]
-    story += ["Broken. ", "tensors differ", "incident.html", "screener alerts 1"]
+    story += ["Broken. ", "tensors differ", "passages got worse", "incident.html"]
     at = 0
     for words in story:
         at = outcome.out.index(words, at)
