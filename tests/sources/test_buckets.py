@@ -27,6 +27,7 @@ from screener.sources.folders import open_folder
 from screener.sources.targets import expand, resolve
 from tests.support.daemons import checkpoint_files, write_checkpoint
 from tests.support.hub_buckets import HubWithBuckets
+from tests.support.layouts import SAVES
 from tests.support.s3 import KEY, SECRET
 
 QUICKLY = ("--depth", "weights", "--db", ":memory:", "--format", "json")
@@ -56,6 +57,17 @@ def test_every_command_says_of_a_bucket_what_it_says_of_a_folder(cli, s3):
     on_disk = outputs("top")
     assert outputs(s3.url) == on_disk
     assert on_disk[0] == ["ok", "critical"]
+
+
+def test_what_real_trainers_wrote_reads_the_same_from_a_bucket(cli, s3):
+    runs = ["litgpt-llama", "megatron-llama", "olmo-llama", "torchtitan-llama", "verl-fsdp2"]
+    for run in runs:
+        s3.upload(f"{s3.url}/{run}", SAVES / run)
+    remote = cli("check", s3.url, *QUICKLY).json
+    local = cli("check", *(SAVES / run for run in runs), *QUICKLY).json
+    assert [each["step"] for each in remote] == [20] * len(runs)
+    assert all(each["metrics"]["body_norm"] for each in remote)
+    assert [each["metrics"] for each in remote] == [each["metrics"] for each in local]
 
 
 def test_only_the_weights_are_fetched(cli, s3):
