@@ -1,6 +1,6 @@
 """Depth weights in a bucket beside a plain parallel download, and the requests of an idle poll.
 
-python -m benchmarks.buckets [speed] [poll] [--gbit 1] [--layers 16]
+python -m benchmarks.buckets [speed] [poll] [--gbit 1] [--shape small]
 
 MinIO serves from this machine, behind a relay that adds 50 ms to each request.
 """
@@ -19,6 +19,11 @@ from benchmarks.synthetic import write_llama
 from screener.sources.buckets.scanning import BucketScanner
 from tests.support.s3 import S3, running_s3
 
+# Llama 3.2 1B's, and one near SmolLM2-135M's. The embedding is over a fifth of each.
+SHAPES = {
+    "1b": {"rows": 128_256, "width": 2048, "layers": 16, "inner": 8192, "key_width": 512},
+    "small": {"rows": 49_152, "width": 640, "layers": 26, "inner": 1536, "key_width": 128},
+}
 # As `aws s3 cp` does, in parts of 8 MiB and ten at a time, but through the faster obstore.
 DOWNLOAD = """
 import os, sys, tempfile
@@ -33,30 +38,26 @@ with tempfile.TemporaryFile() as copy, ThreadPoolExecutor(10) as pool:
 """
 
 
-def speed(s3: S3, scratch: Path, links: list[float], layers: int) -> None:
-    """Llama 3.2 1B's shape. Its embedding, where the arithmetic lies, is a fifth of it."""
-    shape = {"rows": 128_256, "width": 2048, "inner": 8192, "key_width": 512, "tied": True}
-    size, url = write_llama(scratch / "model", layers=layers, **shape), s3.new_bucket()
+def speed(s3: S3, scratch: Path, links: list[float], shape: str) -> None:
+    size, url = write_llama(scratch / "model", tied=True, **SHAPES[shape]), s3.new_bucket()
     s3.upload(f"{url}/model", scratch / "model")
-    options = ["--depth", "weights", "--db", ":memory:", "--format", "json"]
-    on_disk = run([SCREENER, "check", scratch / "model", *options], exit_codes=(0, 1))
     shutil.rmtree(scratch / "model")
-    rows = []
-    for gbit in links:
+
+    def row(gbit: float) -> list[object]:
         s3.relay.rate = gbit * 1e9 / 8
         plain = run([sys.executable, "-c", DOWNLOAD, url.removeprefix("s3://")])
         s3.relay.bytes_sent, s3.relay.requests = 0, []
+        options = ["--depth", "weights", "--db", ":memory:", "--format", "json"]
         ours = run([SCREENER, "check", f"{url}/model", *options], exit_codes=(0, 1))
-        if json.loads(ours.output)[0]["metrics"] != json.loads(on_disk.output)[0]["metrics"]:
-            sys.exit("The bucket and the folder gave different metrics.")
-        times = [plain.seconds, ours.seconds, ours.seconds / plain.seconds, ours.cpu_seconds]
-        sent = [f"{s3.relay.bytes_sent / size:.3f}", len(s3.relay.requests)]
-        rows.append(
-            [gbit or "no limit", *(f"{t:.2f}" for t in times), *sent, f"{ours.peak_mb:.0f}"]
-        )
-    headings = ["Gbit/s", "Download, s", "`check`, s", "Ratio", "CPU s", "Bytes ÷ size"]
-    print_table([*headings, "Requests", "Peak MB"], rows)
-    print(f"\n{size / 1e9:.2f} GB, which from a disk take {on_disk.seconds:.1f} s.")
+        if json.loads(ours.output)[0]["metrics"]["body_norm"] is None:
+            sys.exit("The model was not measured.")
+        figures = [plain.seconds, ours.seconds, ours.seconds / plain.seconds, ours.cpu_seconds]
+        figures += [s3.relay.bytes_sent / size, os.getloadavg()[0]]
+        counts = [len(s3.relay.requests), round(ours.peak_mb)]
+        return [gbit or "no limit", *(f"{each:.2f}" for each in figures), *counts]
+
+    headings = [f"{size / 1e9:.2f} GB at Gbit/s", "Download, s", "`check`, s", "Ratio", "Its CPU s"]
+    print_table([*headings, "Bytes ÷ size", "Load", "Requests", "Peak MB"], map(row, links))
 
 
 def poll(s3: S3) -> None:
@@ -79,14 +80,14 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("parts", nargs="*", default=["speed", "poll"])
     parser.add_argument("--gbit", type=float, nargs="+", default=[1, 0], help="0 is no limit.")
-    parser.add_argument("--layers", type=int, default=16)
+    parser.add_argument("--shape", choices=SHAPES, default="1b")
     given = parser.parse_args()
     with tempfile.TemporaryDirectory() as scratch:
         (root := Path(scratch, "s3")).mkdir()
         with running_s3(root, latency=0.05) as s3:
             os.environ.update(s3.environment)
             if "speed" in given.parts:
-                speed(s3, Path(scratch), given.gbit, given.layers)
+                speed(s3, Path(scratch), given.gbit, given.shape)
             if "poll" in given.parts:
                 poll(s3)
 

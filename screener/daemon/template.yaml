@@ -5,7 +5,7 @@
 database: screener.duckdb      # on a local disk, outside the watched folders
 
 watch:
-  - dir: runs                  # one run, or a folder of runs
+  - dir: runs                  # a run or a folder of runs, or s3://bucket/runs
     every: 30s
     # base: HuggingFaceTB/SmolLM2-135M  # default: the one that the checkpoint names
     # domain: math             # what it trains for; needed to judge under-adaptation
