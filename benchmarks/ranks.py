@@ -1,12 +1,13 @@
-"""What it costs to open a save of 1,024 ranks, and then to reach every chunk of it.
+"""What it costs to open a save of 1,024 ranks.
 
-    python -m benchmarks.ranks [--layers 32] [verl] [dcp]
+    python -m benchmarks.ranks [--layers 32] [--every-chunk] [verl] [dcp]
 
 The model has Llama 3 8B's shapes. torch writes one rank's file, and the others are links to it.
 The distributed checkpoint's table also lists Adam's two moments, as torchtitan's does.
 """
 
 import argparse
+import gc
 import os
 import pickle
 import subprocess
@@ -60,6 +61,7 @@ def write_dcp(folder: Path, layers: int) -> None:
     from torch.distributed.checkpoint import metadata as dcp
     from torch.distributed.checkpoint.filesystem import _StorageInfo
 
+    gc.disable()  # It would go over millions of records again and again.
     first, *others = files = [f"__{rank}_0.distcp" for rank in range(RANKS)]
     table = dcp.Metadata({}, storage_data={})
     with (folder / first).open("wb") as data:
@@ -86,8 +88,8 @@ def write_dcp(folder: Path, layers: int) -> None:
         pickle.dump(table, file)
 
 
-def read(folder: Path, _: int) -> None:
-    """Prints the CPU seconds and the peak megabytes after each of the two steps."""
+def read(folder: Path, every_chunk: bool) -> None:
+    """Prints the CPU seconds and the peak megabytes after each step."""
     import resource
 
     from screener.checkpoints.opening import open_checkpoint
@@ -101,13 +103,13 @@ def read(folder: Path, _: int) -> None:
 
     tensors = open_checkpoint(local_folder(folder)).weights.tensors
     report()
-    for tensor in tensors.values():
+    for tensor in tensors.values() if every_chunk else ():
         tensor.read_spans([(at, at + 1) for at in range(0, tensor.size, tensor.size // RANKS)])
     report()
 
 
-def in_child(function: str, folder: str, layers: int) -> list[str]:
-    call = f"from benchmarks.ranks import *; {function}(Path({folder!r}), {layers})"
+def in_child(function: str, folder: str, argument: int) -> list[str]:
+    call = f"from benchmarks.ranks import *; {function}(Path({folder!r}), {argument})"
     return subprocess.check_output([sys.executable, "-c", call], text=True).splitlines()
 
 
@@ -117,14 +119,19 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("layouts", nargs="*", default=["verl", "dcp"])
     parser.add_argument("--layers", type=int, default=32)
+    parser.add_argument("--every-chunk", action="store_true", help="then read a value of each")
     options, rows = parser.parse_args(), []
     for layout in options.layouts:
         with tempfile.TemporaryDirectory() as folder:
             in_child(f"write_{layout}", folder, options.layers)
             rows.append(
-                [layout, len(shapes(options.layers)), *in_child("read", folder, options.layers)]
+                [
+                    layout,
+                    len(shapes(options.layers)),
+                    *in_child("read", folder, options.every_chunk),
+                ]
             )
-    print_table(["Layout", "Tensors", "Opened (CPU, peak memory)", "Every chunk reached"], rows)
+    print_table(["Layout", "Tensors", "Opened (CPU, peak memory)", "At the end"], rows)
 
 
 if __name__ == "__main__":

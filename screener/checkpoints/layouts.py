@@ -62,11 +62,9 @@ def open_weights(folder: Folder, file: str | None, base: Base) -> WeightSet:
     weights = _open_folder(folder, base) if file is None else _open_file(folder, file, base)
     if weights.layout == verl.LAYOUT and any(".lora_" in name for name in weights.tensors):
         own, config, frozen = adapters.from_verl(weights, folder)
-        weights = (
-            apply_adapter(own, config, frozen, stated(), "")
-            if frozen
-            else _over_base(own, config, base)
-        )
+        if frozen is None:
+            return mark_codes(_over_base(own, config, base))
+        weights = apply_adapter(own, config, frozen, stated(), "")
     elif weights.adapter is None and mlx.is_mlx(weights):
         weights = mlx.from_mlx(weights, stated())
     return mark_codes(present(weights, folder, stated))

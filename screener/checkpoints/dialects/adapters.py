@@ -57,12 +57,13 @@ def from_litgpt(own: WeightSet, folder: Folder) -> tuple[WeightSet, Config]:
 def from_verl(weights: WeightSet, folder: Folder) -> tuple[WeightSet, Config, WeightSet | None]:
     """With the base, which the ranks' files hold too unless only the adapter was saved."""
     factors, frozen = {}, dict[str, Tensor]()
+    renamed: dict[Tensor, Tensor] = {}  # Tied names share one.
     for stored, tensor in weights.tensors.items():
         name = re.sub(r"^base_model\.model\.|\.(default|base_layer)(?=\.)", "", stored)
         if ".lora_" in name:
             factors[name] = tensor
         else:
-            frozen[name] = View(name, tensor)
+            frozen[name] = renamed.setdefault(tensor, View(name, tensor))
     alpha = read_object(folder, "lora_train_meta.json").get("lora_alpha")
     return *_as_peft(weights, factors, alpha), replace(weights, tensors=frozen) if frozen else None
 

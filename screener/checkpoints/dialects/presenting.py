@@ -68,6 +68,7 @@ def _layout(weights: WeightSet) -> str:
 
 def _own_config(weights: WeightSet, folder: Folder) -> Config:
     own: Any
+    derive: Callable[[settings.Settings], Config]
     match weights.layout:
         case "megatron":
             own, derive = weights.arguments, settings.from_megatron

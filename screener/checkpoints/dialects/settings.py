@@ -248,7 +248,7 @@ def _olmo_window(sliding: Settings | None, layer: int, count: int) -> int:
 def _olmo_scaling(model: Settings, windows: list[int]) -> Config:
     """transformers scales the positions of all layers without a window, and of no others."""
     overrides = model.get("block_overrides") or {}
-    blocks = [overrides.get(str(layer), model["block"]) for layer in range(len(windows))]
+    blocks = [overrides.get(str(layer)) or model["block"] for layer in range(len(windows))]
     scalings = [_at(_olmo_attention(block), "rope.scaling") for block in blocks]
     scaling = next(filter(None, scalings), None)
     alike = all(_unscaled(block) == _unscaled(model["block"]) for block in blocks)

@@ -62,9 +62,9 @@ def read_dcp(folder: Folder) -> tuple[WeightSet, Mapping[str, Callable[[], Any]]
         missing=tuple(missing),
     )
     objects = {
-        key: partial(_read_object, file, start, stop)
+        key: partial(_read_object, holder, start, stop)
         for key, (number, start, stop) in listing.objects.items()
-        if (file := _holder(numbered, number, stop))
+        if (holder := _holder(numbered, number, stop))
     }
     return weights, objects
 

@@ -91,20 +91,14 @@ def _replicated(tensor: Tensor, ranks: int) -> Tensor:
 
 def _join(name: str, first: Tensor, shape: Shape, spec: Stub, ranks: _Ranks) -> Tensor:
     """Replicas are on the mesh's first axis, so the first ranks hold one whole copy."""
-    *replicas, last = _placements(spec) or [None]
-    axis = _shard_axis(last)
-    if any(each.name != "Replicate" for each in replicas) or (
-        axis is None and getattr(last, "name", "") != "Replicate"
-    ):
+    placements = _placements(spec)
+    if not re.fullmatch("(Replicate )*(Replicate|Shard)", " ".join(p.name for p in placements)):
         raise _refusal(first, "split by tensor or expert parallelism")
     if first.shape == shape:
         return first
-    if (
-        axis is None
-        or len(first.shape) != len(shape)
-        or not 0 <= axis < len(shape)
-        or not first.size
-    ):
+    axis = attributes(placements[-1]).get("dim")
+    fits = len(first.shape) == len(shape) and first.size
+    if not (fits and type(axis) is int and 0 <= axis < len(shape)):
         raise damaged(first.file, f"its part of {name} does not fit the whole")
     share, length = first.shape[axis], shape[axis]
     if (count := math.ceil(length / share)) > len(ranks.files) or not count:
@@ -131,13 +125,6 @@ def _placements(spec: Stub) -> list[Stub]:
         if isinstance(stated, tuple | list)
         else []
     )
-
-
-def _shard_axis(placement: Stub | None) -> int | None:
-    if placement is None or placement.name != "Shard":
-        return None
-    axis = attributes(placement).get("dim")
-    return axis if type(axis) is int else None
 
 
 def _refusal(tensor: Tensor, how: str) -> UnsupportedError:

@@ -213,6 +213,10 @@ def test_mlx_codes_that_the_config_misstates(tmp_path):
         opened(run)
 
 
+def test_verl_counts_a_tied_head_once_and_no_factors():
+    assert opened(SAVES / "verl-lora").parameters == opened(SAVES / "verl-replicas").parameters
+
+
 def test_quantized_mlx_counts_its_parameters_as_floats():
     assert opened(SAVES / "mlx-mixed").parameters == opened(SAVES / "mlx-float").parameters
 
