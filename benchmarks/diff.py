@@ -79,7 +79,7 @@ def gate(models: list[str], tokens: int, scratch: Path) -> None:
 
 
 def cost(models: list[str], repeats: int, scratch: Path) -> None:
-    """The commands take turns, so that a busy spell falls on all of them."""
+    """In CPU seconds, the workers' included, which a busy machine sways least."""
     alone, rows = ("--db", ":memory:", "--base", "none"), []
     for model in models:
         a = public_model(model)
@@ -92,7 +92,7 @@ def cost(models: list[str], repeats: int, scratch: Path) -> None:
         }
         turns = [{name: run(each) for name, each in commands.items()} for _ in range(repeats)]
         assert json.loads(turns[0]["diff"].output)["kl"] > 0
-        median = {name: statistics.median(t[name].seconds for t in turns) for name in commands}
+        median = {n: statistics.median(t[n].cpu_seconds for t in turns) for n in commands}
         apart, both, diff = median["a"] + median["b"], median["both"], median["diff"]
         seconds = (f"{each:.1f} s" for each in (apart, both, diff))
         rows.append((model, *seconds, f"{diff / apart:.2f}", f"{diff / both:.2f}"))

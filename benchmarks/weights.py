@@ -131,7 +131,7 @@ def since(checkout: Path) -> None:
         command = ["env", "-C", code, sys.executable, "-m", "screener", "check", folder]
         return run([*command, "--depth", "weights", "--db", ":memory:"]).cpu_seconds
 
-    turns = [(seconds(checkout), seconds(Path.cwd())) for _ in range(5)]
+    turns = [(seconds(checkout), seconds(Path.cwd())) for _ in range(3)]
     then, now = (statistics.median(side) for side in zip(*turns, strict=True))
     line = [f"{then:.2f}", f"{now:.2f}", f"{now / then:.2f}"]
     print_table(["Then, CPU s", "Now, CPU s", "Ratio"], [line])
