@@ -71,7 +71,7 @@ ReferenceTextOption = Annotated[
     Option(
         "--reference-text",
         metavar="DOMAIN=FILE",
-        help="Held-out text (.txt, .jsonl, .csv or .parquet) for a domain. Repeatable.",
+        help="Held-out text, chats or pairs (.txt, .jsonl, .json, .csv, .parquet). Repeatable.",
     ),
 ]
 DomainTokensOption = Annotated[
