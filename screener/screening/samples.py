@@ -11,7 +11,6 @@ from screener.measure.metrics.chat import SAMPLE_ANSWERS
 from screener.measure.probe.budgets import generation_steps
 
 _REQUEST = Name("evidence", SAMPLE_ANSWERS)
-_LARGEST_FETCHED_AGAIN = 2e9  # Parameters. A download is deleted as soon as it has been probed.
 
 
 def are_possible(measurement: Measurement, policy: Policy) -> bool:
@@ -21,7 +20,6 @@ def are_possible(measurement: Measurement, policy: Policy) -> bool:
         and bool(readings.get("has_chat_template") and readings.get("probe_tokens"))
         and not (readings.get("template_broken") or readings.get("nonfinite_outputs"))
         and generation_steps(size) > 0
-        and (measurement.location.source == "dir" or size <= _LARGEST_FETCHED_AGAIN)
     )
 
 

@@ -108,7 +108,7 @@ def test_the_daemons_first_word_has_the_answer(cli, generated, monkeypatch):
 
 
 def test_a_model_too_large_to_answer_keeps_its_finding(cli, generated, monkeypatch):
-    assert [generation_steps(n * 1e9) for n in (0.1, 3, 8, 14)] == [64, 53, 20, 0]
+    assert [generation_steps(n * 1e9) for n in (0.1, 1.5, 2.5, 7)] == [64, 27, 16, 0]
     monkeypatch.setattr("screener.measure.probe.budgets._GENERATION_READS", 1)
     result = cli("check", "run/checkpoint-2", "--policy", "policy.yaml", "--format", "json").json[
         -1

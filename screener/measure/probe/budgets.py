@@ -8,7 +8,8 @@ FEWEST_STEPS = 16
 # From so many parameters up, so many tokens. Steps, so that a few new rows do not change the text.
 _BUDGETS = {5e9: 1500, 2.5e9: 3000}
 _MOST_STEPS = 64
-_GENERATION_READS = 1.6e11  # Each generated token reads every weight. This gives an 8B model 20.
+# Each generated token reads every weight. An answer from a 7B model would cost three passes.
+_GENERATION_READS = 4e10
 
 
 def default_budget(parameters: int) -> float:
