@@ -40,7 +40,8 @@ class Budget:
             return {m.fingerprint: m.description.parameters or 0 for m in measurements}
 
         paid = {k: size for s in queue if s.key in probed for k, size in sizes(s).items()}
-        spent, due, places = sum(paid.values()), [], Counter[str | None]()
+        spent, places = sum(paid.values()), Counter[str | None]()
+        due: list[str] = []
         for standing in queue:
             if why_unfit(standing) or places[standing.group] >= self.top:
                 continue
@@ -71,7 +72,7 @@ def likeliest_first(standings: Sequence[Standing], gap: str) -> list[Standing]:
     runs = defaultdict(list)
     for standing in sorted(standings, key=lambda s: run_order(s.result), reverse=True):
         runs[standing.result.measurement.location.run_key].append(standing)
-    turns = {}
+    turns: dict[str, int] = {}
     for run in runs.values():
         turns |= {s.key: turn for turn, s in enumerate(sorted(run, key=_is_unfit))}
 

@@ -49,7 +49,7 @@ def recommend(
         aim.name,
         best,
         tied=tuple(leaders[1:]),
-        base=base and base.checkpoint,
+        base=base.checkpoint if base else None,
         changes=tuple(_changes(base, best, aim)) if base and best else (),
         passed_over=next((r for r in rivals if not best or _gains(best, r.result, aim)), None),
         unmeasured=sum(standing.rank is None for standing in free),
@@ -75,7 +75,7 @@ def _aim(sound: Sequence[Result], base: Result | None, default: Metric) -> Metri
     measured = _having(default.name, sound)
     if default.name not in (LOSS + PROSE, LOSS + CHAT) or not measured:
         return default
-    start, end = _having(default.name, [*filter(None, [base]), *measured])[0], measured[-1]
+    start, end = _having(default.name, [base, *measured] if base else measured)[0], measured[-1]
     if _gains(start, end, default):
         return default
     if logged := [name for name in _HELD_OUT if len(_having(name, sound)) > 1]:

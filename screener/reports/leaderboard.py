@@ -41,7 +41,11 @@ def print_leaderboard(board: Leaderboard, output: Format) -> None:
     else:
         _print_tables(board, output)
 
-    unranked = {s.result.checkpoint: s.unranked for s in board.standings if _is_ruled_out(s)}
+    unranked = {
+        standing.result.checkpoint: standing.unranked
+        for standing in board.standings
+        if standing.unranked and standing.unranked not in (PAST_BUDGET, standing.flagged_by_others)
+    }
     warned = {
         standing.result.checkpoint: standing.result.findings[0].message
         for standing in board.standings
@@ -51,7 +55,7 @@ def print_leaderboard(board: Leaderboard, output: Format) -> None:
     for title, reasons in (
         ("Warnings", warned),
         ("Flagged by others", others),
-        ("Not ranked", {name: why for name, why in unranked.items() if why != others.get(name)}),
+        ("Not ranked", unranked),
         ("Skipped", board.skipped),
     ):
         if reasons:
@@ -85,10 +89,6 @@ def _print_for_programs(board: Leaderboard, output: Format) -> None:
         for result, row in zip(results, rows, strict=True)
     ]
     print_rows(rows, [*map(Column, _CSV_KEYS), *csv_columns(results)], output)
-
-
-def _is_ruled_out(standing: Standing) -> bool:
-    return standing.unranked not in (None, PAST_BUDGET)
 
 
 def _print_tables(board: Leaderboard, output: Format) -> None:
