@@ -96,11 +96,16 @@ def assert_all_tell_one_story(cli):
     assert still_open == ([] if verdict == "ok" else [(verdict, first_bad, last_good)])
 
     cli("report", RUN)
-    [heading] = re.findall(r"<h3>(.*?)</h3>", Path("screener-report.html").read_text(), re.S)
-    assert re.findall(r'class="badge (\w+)"', heading) == [verdict]
-    assert re.findall(r"from (runs/[\w/-]+)", heading) == ([first_bad] if first_bad else [])
-    go_back_to = [last_good] if first_bad and last_good else []
-    assert re.findall(r"last good: (runs/[\w/-]+)", heading) == go_back_to
+    page = Path("screener-report.html").read_text()
+    assert re.findall(r'"card run">\s*<h3>.*?class="badge (\w+)"', page) == [verdict]
+    cards = re.findall(r'"card trouble (?!notice)(\w+)"(.*?)</details>', page, re.S)
+    assert [severity for severity, _ in cards] == ([] if verdict == "ok" else [verdict])
+    for _, card in cards:
+        span = re.findall(r"Bad checkpoints</dt><dd>.*?from (runs/[\w/-]+)", card)
+        [step] = re.findall(rf"{RUN}, step (\d+)", card)
+        assert (span or [f"{RUN}/checkpoint-{step}"]) == [first_bad]
+        go_back_to = re.findall(r"Go back to</dt><dd>(runs/[\w/-]+)", card)
+        assert go_back_to == ([last_good] if last_good else [])
 
 
 @pytest.mark.parametrize("seed", range(4))
