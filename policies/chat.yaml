@@ -77,6 +77,22 @@ rules:
     advice: >-
       Go back to the last good checkpoint. Push less hard, or see that the end token is among the labels.
 
+  # It comes before the symptoms that it explains.
+  - name: chosen_unlikely
+    severity: warning
+    # One batch's log-probability also moves with its length, so our own answers must agree.
+    when: >-
+      now.trainer_margin IS NOT NULL AND coalesce(now.trainer_chosen_reward < 0, true)
+      AND (coalesce(now.bits_per_byte_chat > params.answer_loss_ratio * best.bits_per_byte_chat, false)
+        OR now.trainer_chosen_logp < params.answer_loss_ratio * now.trainer_first_chosen_logp
+          AND coalesce(now.bits_per_byte_chat > 1.25 * best.bits_per_byte_chat, true))
+    message: >-
+      The tune has made the chosen answers unlikely too: their log-probability is
+      {now.trainer_chosen_logp:.3g}, from {now.trainer_first_chosen_logp:.3g} as the run began.
+      {evidence.sample_answers}
+    causes: Too high a learning rate or too low a beta, above all where the two answers are much alike.
+    advice: Go back to the last good checkpoint. Lower the rate, raise beta, or add an SFT loss.
+
   - name: never_stops
     severity: warning
     # Base models ship templates too, and an SFT needs time. So the model must once have stopped,
@@ -100,10 +116,11 @@ rules:
       The model does not end its turn: its chance of stopping after a whole answer is
       {now.end_of_turn_probability:.2g}. {evidence.sample_answers}
     causes: >-
-      The end token also pads and is masked by its id, max_length cuts it off, or a reward pays for length.
+      In SFT, the end token also pads and is masked by its id, or max_length cuts it off. In DPO or
+      RL, the push is too hard, or favours long answers.
     advice: >-
-      Give the tokenizer a pad token of its own, and see that the end token is among the labels. If
-      its answers are meant to be long, pass some with --reference-text.
+      In SFT, give the tokenizer a pad token of its own; otherwise lower the learning rate. If its
+      answers are meant to be long, pass some with --reference-text.
 
   - name: no_turns
     severity: notice
@@ -144,21 +161,6 @@ rules:
       {now.empty_answer_probability:.0%}. {evidence.sample_answers}
     causes: A reward pays for brevity, the answers in the data are empty, or padding is among the labels.
     advice: Go back to the last good checkpoint, and see what an empty answer earns.
-
-  - name: chosen_unlikely
-    severity: warning
-    # One batch's log-probability also moves with its length, so our own answers must agree.
-    when: >-
-      now.trainer_margin IS NOT NULL AND coalesce(now.trainer_chosen_reward < 0, true)
-      AND (coalesce(now.bits_per_byte_chat > params.answer_loss_ratio * best.bits_per_byte_chat, false)
-        OR now.trainer_chosen_logp < params.answer_loss_ratio * now.trainer_first_chosen_logp
-          AND coalesce(now.bits_per_byte_chat > 1.25 * best.bits_per_byte_chat, true))
-    message: >-
-      The tune has made the chosen answers unlikely too: their log-probability is
-      {now.trainer_chosen_logp:.3g}, from {now.trainer_first_chosen_logp:.3g} as the run began.
-      {evidence.sample_answers}
-    causes: Too high a learning rate or too low a beta, above all where the two answers are much alike.
-    advice: Go back to the last good checkpoint. Lower the rate, raise beta, or add an SFT loss.
 
   - name: entropy_collapsed
     severity: warning
