@@ -68,9 +68,13 @@ class _Server(ThreadingHTTPServer):
         self._deadlines: dict[socket.socket, float] = {}
         super().__init__((host, port), _Handler)
 
+    @property
+    def is_public(self) -> bool:
+        return not _is_loopback(str(self.server_address[0]))
+
     def answers_to(self, host: str) -> bool:
         """A web page can point its own name at loopback, and would then be able to read ours."""
-        if not _is_loopback(str(self.server_address[0])):
+        if self.is_public:
             return True
         with suppress(ValueError):
             name = (urlsplit(f"//{host}").hostname or "").removesuffix(".")
@@ -134,8 +138,9 @@ class _Handler(BaseHTTPRequestHandler):
     def _show_page(self) -> None:
         from screener.daemon.pages import page_at  # Costs memory until wanted.
 
-        with self.server.rendering:
-            status, page = page_at(self.path, self.server.screener.database)
+        server = self.server
+        with server.rendering:
+            status, page = page_at(self.path, server.screener.database, public=server.is_public)
         self._reply(status, page.encode(), "text/html; charset=utf-8")
 
     def do_POST(self) -> None:

@@ -10,7 +10,8 @@ from screener.reports.page import render_incident, render_store
 from screener.reports.rendering import render
 
 
-def page_at(address: str, database: Database) -> tuple[HTTPStatus, str]:
+def page_at(address: str, database: Database, *, public: bool) -> tuple[HTTPStatus, str]:
+    """A public page shows none of the user's own reference text."""
     path, _, query = address.partition("?")
     root = "../" * (path.count("/") - 1) or "./"
     try:
@@ -21,6 +22,7 @@ def page_at(address: str, database: Database) -> tuple[HTTPStatus, str]:
                 return HTTPStatus.OK, render_store(database, names[:1], root=root)
             case ["incidents", number] if number.isdecimal() and len(number) < 19:
                 dossier = read_dossier(database, int(number))
+                dossier = dossier.without_own_text() if public else dossier
                 return HTTPStatus.OK, render_incident(dossier, root=root)
             case _:
                 reason = "Try /, /healthz or /metrics."

@@ -18,6 +18,7 @@ from screener.diffing.stored import PassageChange, passage_changes, stored_diff
 from screener.judge.judgement import Result
 from screener.judge.pairing import ROUNDING
 from screener.measure.metrics.chat import SAMPLE_ANSWERS
+from screener.measure.probe.reference import load_reference, passages_by_id
 from screener.reports import charts
 from screener.reports.troubles import Trouble
 
@@ -54,6 +55,13 @@ class Dossier:
         if incident.kind == "operational" or incident.report.recovered_at:
             return "resolved"
         return "accepted" if incident.report.accepted else "withdrawn"
+
+    def without_own_text(self) -> "Dossier":
+        built_in = passages_by_id(load_reference({}))
+        number = self.trouble.incident.id
+        withheld = f"Your own text is not served here. `screener alerts {number}` shows it."
+        shown = [(each, built_in.get(each.label, withheld)) for each, _ in self.passages]
+        return replace(self, passages=shown)
 
 
 def read_dossier(database: Database, number: int) -> Dossier:

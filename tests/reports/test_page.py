@@ -1,5 +1,6 @@
 """The page in a real browser, at a phone's width."""
 
+import html
 import re
 import shutil
 from contextlib import closing
@@ -10,12 +11,14 @@ import pytest
 
 from screener.alerts.incidents import set_condition, update_run
 from screener.alerts.routing import Route
+from screener.daemon.pages import page_at
 from screener.db import incidents, judgements, overview, passages, watched
 from screener.db.database import Database
 from screener.db.owned_run import OwnedRun, base_owner
 from screener.judge.entry import BaseRef
 from screener.judge.fold import Criteria
 from screener.measure.measurement import Description
+from screener.measure.probe.reference import load_reference, passages_by_id
 from screener.reports.axes import linear_axis
 from screener.reports.dossier import read_dossier
 from screener.reports.page import render_incident, render_store
@@ -292,3 +295,21 @@ def test_an_incident_shows_the_passages_and_answers_that_got_worse(database, vis
     assert column(page, "#passages", ".badge") == ["+250%", "+50%"]
     assert "+100.00%" in page.inner_text("#changes")
     assert page.locator("img").count() == 0
+
+
+@pytest.mark.parametrize("public", [False, True])
+def test_a_public_port_serves_built_in_passages_but_not_the_users_own(database, public):
+    label, built_in = next(iter(passages_by_id(load_reference({})).items()))
+    texts = {label: built_in, "own": "A patient's notes."}
+    with database.transaction() as connection:
+        passages.save(connection, texts)
+        for step, values in [(1, HEALTHY), (2, COLLAPSED)]:
+            measurement = measured(step, **values)
+            measurement.readings.record_vector("bits_per_byte_prose", dict.fromkeys(texts, step))
+            ledgers.record(connection, measurement)
+        update_run(connection, OwnedRun(ledgers.OWNER, "/sft"), Route("runs"))
+
+    page = html.unescape(page_at("/incidents/1", database, public=public)[1])
+
+    assert built_in[:40] in page
+    assert (texts["own"] in page, "`screener alerts 1`" in page) == (not public, public)
