@@ -7,7 +7,7 @@ from datetime import datetime
 from fnmatch import fnmatchcase
 from pathlib import PurePath
 
-from screener.core.errors import ScreenerError, SourceUnavailableError
+from screener.core.errors import AccessDeniedError, ScreenerError, SourceUnavailableError
 from screener.core.location import Location
 from screener.core.order import position_of
 from screener.core.text import printable
@@ -90,8 +90,11 @@ def names_in(path: str) -> list[str]:
 
 def standing(folder: Folder, file: str | None) -> tuple[PurePath, int, int | None]:
     """The run, stage and step, as the names give them or else Trainer's state."""
-    run, stage, step = place(folder.path, file, save_of(folder, file))
-    return run, stage, recorded_step(folder) if step is None and file is None else step
+    try:
+        run, stage, step = place(folder.path, file, save_of(folder, file))
+        return run, stage, recorded_step(folder) if step is None and file is None else step
+    except AccessDeniedError:  # It keeps its place in the run, to be reported there.
+        return place(folder.path, file, None)
 
 
 def recorded_step(folder: Folder) -> int | None:
