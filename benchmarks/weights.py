@@ -124,7 +124,7 @@ def stored(scratch: Path) -> None:
 
 
 def since(checkout: Path) -> None:
-    """Depth `weights` beside an earlier commit's. Link its policies/ and store/ into its package."""
+    """Depth `weights` beside an old commit's. Link its policies/ and store/ into its package."""
     folder = public_model("HuggingFaceTB/SmolLM2-360M")
 
     def seconds(code: Path) -> float:

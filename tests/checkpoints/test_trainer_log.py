@@ -40,7 +40,7 @@ def evaluated(step, loss, name="eval"):
 @pytest.mark.parametrize(
     ("entry", "expected"),
     [
-        ({"loss": 1.5, "grad_norm": "2.5"}, {"loss": 1.5, "grad_norm": 2.5}),
+        ({"loss": 1.5, "grad_norm": "2.5"}, {"loss": 1.5, "first_loss": 1.5, "grad_norm": 2.5}),
         ({"entropy": 1.2, "mean_token_accuracy": 0.7}, {"entropy": 1.2, "first_entropy": 1.2}),
         (
             {"rewards/chosen": -1, "rewards/margins": 2, "logps/chosen": -30, "logps/rejected": -9},
@@ -79,7 +79,10 @@ def test_a_training_value_is_the_mean_of_a_few_entries_near_each_end():
     found = logged(save([{"step": step, "entropy": step} for step in range(1, 120)]))
     assert found == pytest.approx({"entropy": 98, "first_entropy": 3})
     sparse = [{"step": step, "loss": step} for step in (50, 75, 100)]
-    assert logged(save([*sparse, {"step": 100, "train_loss": 0}])) == {"loss": 100}
+    assert logged(save([*sparse, {"step": 100, "train_loss": 0}])) == {
+        "loss": 100,
+        "first_loss": 50,
+    }
 
 
 @pytest.mark.parametrize("bad", [nan, inf, -inf, None, "nan", [1]])
@@ -92,7 +95,12 @@ def test_what_is_not_a_finite_number_is_never_read_as_one(bad):
         evaluated(100, bad),
     ]
     reason = "the trainer logged no finite value at step 100"
-    assert logged(save(log)) == {"loss": 3, "grad_norm": reason, "eval_loss": reason}
+    assert logged(save(log)) == {
+        "loss": 3,
+        "first_loss": 3,
+        "grad_norm": reason,
+        "eval_loss": reason,
+    }
 
 
 def test_an_earlier_steps_evaluation_is_not_passed_off_as_this_ones():
@@ -103,6 +111,7 @@ def test_an_earlier_steps_evaluation_is_not_passed_off_as_this_ones():
         "best_eval_loss": 1,
         "last_eval_loss": 2,
         "eval_age": 0.2,
+        "gain": 2 / 3,
     }
 
 

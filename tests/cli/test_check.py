@@ -33,7 +33,9 @@ def test_a_full_check_gives_every_metric_a_value_or_a_reason(cli, model):
     assert outcome.code == 0
     assert (result["checkpoint"], result["depth"], result["verdict"]) == ("good", "probe", "ok")
     missing = {name for name, value in result["metrics"].items() if value is None}
-    assert missing == set(result["unchecked"]) == {"input_capacity_log10", "output_capacity_log10"}
+    assert missing == set(result["unchecked"])
+    due = {name for name, why in result["unchecked"].items() if "no chat template" not in why}
+    assert due == {"input_capacity_log10", "output_capacity_log10"}
     assert (
         0 < result["metrics"]["hidden_dispersion_stderr"] < result["metrics"]["hidden_dispersion"]
     )

@@ -142,7 +142,7 @@ def url(watching, caplog, monkeypatch):
     write_checkpoint("runs/a", 10, nan=True)
     write_config(listen=0)
     with watching() as daemon:
-        wait_until(lambda: daemon.screened)
+        wait_until(lambda: daemon.screened and "to console" in caplog.text)
         yield re.search(r"Listening on (http://127\.0\.0\.1:\d+)", caplog.text)[1]
 
 

@@ -1,4 +1,5 @@
 import hashlib
+import os
 import random
 import subprocess
 import sys
@@ -321,13 +322,13 @@ def test_listings_and_ranges_go_through_the_proxy(hub, proxied):
         orgs.head_of("o/m")
 
 
-def test_a_proxy_that_cannot_be_used_is_named(hub, proxied, monkeypatch):
+def test_a_proxy_that_cannot_be_used_is_named(hub, proxied):
     with open_folder(resolve("o/m")) as folder:
-        monkeypatch.setenv("http_proxy", hub.endpoint.replace("http", "socks5"))
+        os.environ["http_proxy"] = hub.endpoint.replace("http", "socks5")  # `proxied` undoes it.
         with pytest.raises(errors.SourceUnavailableError, match="socks5 proxy"):
             folder.files["model.safetensors"].read(0, 8)
 
-    monkeypatch.setenv("http_proxy", hub.endpoint.replace("http", "gopher"))
+    os.environ["http_proxy"] = hub.endpoint.replace("http", "gopher")
     with pytest.raises(errors.SourceUnavailableError, match="proxy"):
         orgs.head_of("o/m")
 

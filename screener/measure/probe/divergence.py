@@ -61,7 +61,7 @@ def measure_pair(a: LanguageModel, b: LanguageModel, jobs: Sequence[Job]) -> Pai
     agrees = np.concatenate(
         [theirs.by_token["top"] == own.by_token["top"] for theirs, own in pairs]
     )
-    share = np.mean([text in first.kept for text in second.texts] or [1]).item()
+    share = np.mean([text in first.kept for text in second.texts] or [True]).item()
     return Pair(readings, Divergence(max(0.0, float(kl)), float(agrees.mean()), share))
 
 

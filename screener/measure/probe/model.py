@@ -98,7 +98,7 @@ class LanguageModel:
     ) -> list[list[int]]:
         """Greedily, and all at once so that they share each reading of the weights."""
         length = max(map(len, prompts))
-        ids = torch.tensor([[*p[:1] * (length - len(p)), *p] for p in prompts], device=self.device)
+        ids = torch.tensor([[p[0]] * (length - len(p)) + [*p] for p in prompts], device=self.device)
         seen = torch.tensor([[n >= length - len(p) for n in range(length)] for p in prompts])
         settings = GenerationConfig(
             max_new_tokens=steps,
