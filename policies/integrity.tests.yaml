@@ -99,6 +99,15 @@ cases:
   - name: a chat model with its base's generation config, saved after a truncating call
     run: [{end_token_ignored: 1, tokenizer_truncation: 512}]
     fires: [end_token_ignored, truncation_left_on]
+  - name: a model that closes its turn and goes on
+    run: [{end_token_ignored: 1, overrun_probability: 0.6, end_of_turn_probability: 0.01}]
+    fires: [end_token_ignored]
+  - name: a model that stops after its marker, as Gemma 2 does
+    run: [{end_token_ignored: 1, overrun_probability: 0.01, end_of_turn_probability: 0.6}]
+    quiet: [end_token_ignored]
+  - name: a base model that never writes its template's marker
+    run: [{end_token_ignored: 1, overrun_probability: 0.00001, end_of_turn_probability: 0.00001}]
+    quiet: [end_token_ignored]
   - name: sound settings
     run:
       - {tokenizer_damaged: 0, undeclared_quantization: 0, end_token_ignored: 0,

@@ -9,6 +9,9 @@ params:
   min_residual_share: 0.01
   # The lowest among public heads is pythia-70m's 0.08.
   min_distinct_share: 0.005
+  # Of going on past the marker that ends a turn: outright, and over the chance of stopping.
+  min_overrun_probability: 0.001
+  overrun_ratio: 0.25
 
 rules:
   - name: truncated
@@ -194,7 +197,12 @@ rules:
 
   - name: end_token_ignored
     severity: warning
-    when: now.end_token_ignored > 0
+    # The probe may clear it: Gemma 2 follows its marker with a stop token, and a model that was
+    # never taught to chat does not write the marker at all.
+    when: >-
+      now.end_token_ignored > 0
+      AND coalesce(now.overrun_probability > greatest(params.min_overrun_probability,
+        params.overrun_ratio * now.end_of_turn_probability), true)
     message: "Generation will not stop at the end of a turn: {evidence.end_token_ignored}."
     causes: The generation config is the base model's, from before the chat template was set.
     advice: Add that id to eos_token_id in generation_config.json.

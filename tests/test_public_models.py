@@ -72,7 +72,7 @@ def test_chat_tokens_added_to_a_real_model_and_never_trained(check, distilgpt2):
 
     model, tokenizer = distilgpt2
     tokenizer.chat_template = "{% for m in messages %}{{ m.content }}<|im_end|>{% endfor %}"
-    assert findings("spelled-out") == {}
+    assert findings("spelled-out").keys() == {"foreign_template"}
 
     tokenizer.add_tokens(["<|im_end|>"], special_tokens=True)
     model.resize_token_embeddings(len(tokenizer))

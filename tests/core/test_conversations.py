@@ -30,6 +30,9 @@ ANSWERS = {
     "Alpaca": {"system": S, "instruction": "Two and two?", "input": "In digits.", "output": A},
     "Orca": {"system_prompt": S, "question": Q, "response": A},
     "prompt and completion": {"prompt": ASKED, "completion": GOOD},
+    "messages and a response": {"messages": ASKED, "response": A},
+    "messages and their text": {"messages": ASKED + GOOD, "text": f"[INST] {Q} [/INST] {A}"},
+    "a text for each row": {"system": S, "instruction": Q, "output": A, "text": f"## {Q} ## {A}"},
     "KTO": {"prompt": ASKED, "completion": GOOD, "label": True},
 }
 PAIRS = {
@@ -90,8 +93,11 @@ def test_rows_with_no_good_answer_are_passed_over(tmp_path):
     assert load(tmp_path / "a.jsonl", rows).conversations == (Conversation(PROMPT, A),)
 
 
-def test_a_text_column_goes_first(tmp_path):
-    found = load(tmp_path / "a.jsonl", [ANSWERS["Alpaca"] | {"text": A}])
+@pytest.mark.parametrize(
+    "beside", [{"prompt": Q}, {"question": Q, "answer": "4"}, {"conversation": "c-17"}]
+)
+def test_a_text_column_that_is_no_copy_of_a_conversation_is_read(tmp_path, beside):
+    found = load(tmp_path / "a.jsonl", [beside | {"text": A}])
     assert (found.passages, found.conversations) == ((A,), ())
 
 

@@ -15,6 +15,7 @@ from screener.checkpoints.opening import open_checkpoint
 from screener.measure.embeddings.metrics import measure_embeddings
 from screener.measure.faults import check_faults
 from screener.measure.faults.settings import check_settings
+from screener.measure.metrics.chat import TEMPLATE
 from screener.measure.metrics.integrity import METRICS
 from screener.measure.readings import Readings
 from screener.sources.local.directories import local_folder
@@ -89,7 +90,7 @@ def lfs_pointer(path):
     (path / "model.safetensors").write_text(pointer)
 
 
-def with_tokens(rows=None, *, template=CHAT, model=trained_llama, **special):
+def with_tokens(rows=None, *, template=CHAT, model=trained_llama, stops=(0, 769), **special):
     """Adds two chat tokens. rows(E, H) sets their rows after the resize; None skips the resize."""
 
     def build(path):
@@ -100,7 +101,7 @@ def with_tokens(rows=None, *, template=CHAT, model=trained_llama, **special):
             network.resize_token_embeddings(len(tokenizer))
             with torch.no_grad():
                 rows(network.model.embed_tokens.weight, network.lm_head.weight)
-        network.generation_config.eos_token_id = [0, 769] if template and not special else 0
+        network.generation_config.eos_token_id = list(stops) if template and not special else 0
         save(network, path, tokenizer=tokenizer)
 
     return build
@@ -338,7 +339,10 @@ WARNING = {
 QUIET = {
     "healthy": (edited(), set()),
     "more rows than tokens": (edited(model=padded), set()),
-    "one unused token past the end": (with_tokens(extra_special_tokens=["<soft>"]), set()),
+    "one unused token past the end": (
+        with_tokens(template=None, extra_special_tokens=["<soft>"]),
+        set(),
+    ),
     "tied, only the input": (edited(model=tied), set()),
     "tied, only the head": (only_the_head_of_a_tied_pair, set()),
     "tied, both stored": (edited(lambda t: {H: t[E]}, model=tied), set()),
@@ -352,7 +356,7 @@ QUIET = {
     "uneven shards": (sharded(), set()),
     "reserved tokens": (with_tokens(never_trained, template=None), set()),
     "a published base's template": (
-        carded(with_tokens(never_trained), "license: mit"),
+        carded(with_tokens(never_trained, stops=[0]), "license: mit"),
         {"idle_chat_template"},
     ),
     "adapter beside full weights": (adapter_beside_weights, {"adapter_beside_weights"}),
@@ -456,6 +460,6 @@ def test_any_config_leaves_each_metric_with_a_value_or_a_reason(healthy, data):
     check_faults(checkpoint, measured.input_sample, measured.output_sample, readings)
     check_settings(checkpoint, behaviour_of(checkpoint), readings)
     assert {*readings.values, *readings.unchecked} == {
-        metric.name for metric in METRICS if metric.depth == "sample"
+        metric.name for metric in (*METRICS, *TEMPLATE) if metric.depth == "sample"
     }
     assert all(readings.unchecked.values())

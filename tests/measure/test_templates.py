@@ -89,6 +89,20 @@ def test_the_turns_end_must_be_a_stop_token_even_if_it_is_not_the_tokenizers_end
     assert faults(tmp_path) == {}
 
 
+@pytest.mark.parametrize(
+    ("closing", "ignored"),
+    [
+        (CLOSE + "{{ '" + END + "' if loop.last }}", True),
+        (CLOSE + END, False),
+        ("{{ '" + END + "' if loop.last else '" + CLOSE + "' }}", False),
+    ],
+    ids=["Phi-3", "Command R7B", "gpt-oss"],
+)
+def test_a_stop_token_after_the_last_turn_does_not_excuse_the_marker(tmp_path, closing, ignored):
+    folder = save_chat(tmp_path, CHATML.replace(CLOSE, closing), eos_token_id=0)
+    assert ("end_token_ignored" in faults(folder)) == ignored
+
+
 def test_a_doubled_start_token(tmp_path):
     edit(
         save_chat(tmp_path, "{{ bos_token }}" + END + CHATML) / "tokenizer_config.json",

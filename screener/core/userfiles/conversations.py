@@ -27,9 +27,20 @@ _UNWANTED = (False, "false", "False", "FALSE", "0")
 
 
 def holds_conversation(row: Row) -> bool:
-    """A ``text`` column is what a trainer would be pointed at, so it goes first."""
-    columns = {name.casefold() for name in row.values}
-    return TEXT_COLUMN not in columns and not columns.isdisjoint((*_TURNS, *_QUESTIONS, "chosen"))
+    """Beside turns, or a question and an answer that it spells out, ``text`` is only a copy."""
+    cells = _Cells.of(row)
+    if TEXT_COLUMN not in cells.values:
+        return not cells.values.keys().isdisjoint((*_TURNS, *_QUESTIONS, "chosen"))
+    if cells.values.keys() >= set(_SIDES) or any(
+        cells.first(column) and not cells.is_text(column) for column in _TURNS
+    ):
+        return True
+    text = str(cells.values[TEXT_COLUMN] or "")
+    question, answer = cells.first(*_QUESTIONS), cells.first(*_ANSWERS)
+    return bool(question and answer) and all(
+        not (text and cells.is_text(column)) or str(cells.values[column]).strip() in text
+        for column in filter(None, (question, answer))
+    )
 
 
 def conversation_in(row: Row) -> Conversation | None:
@@ -42,13 +53,16 @@ def conversation_in(row: Row) -> Conversation | None:
 
 
 def _conversation(row: Row) -> Conversation | None:
-    cells = _Cells(row, {name.casefold(): value for name, value in row.values.items()})
+    cells = _Cells.of(row)
     if "completion" in cells.values and cells.values.get("label") in _UNWANTED:
         return None
     if cells.first(*_SIDES):
         return _pair(cells)
     if column := cells.first(*_TURNS):
-        return _last_answer(cells.with_system(cells.turns(column)))
+        turns = cells.with_system(cells.turns(column))
+        if turns and turns[-1].role == "user" and (answer := cells.first(*_ANSWERS)):
+            turns += cells.turns(answer, "assistant")
+        return _last_answer(turns)
     if not (column := cells.first(*_ANSWERS)):
         if cells.values.keys() & {*_TURNS, *_ANSWERS, "chosen"}:
             return None
@@ -104,6 +118,10 @@ class _Cells:
     row: Row
     values: Mapping[str, Any]
     """By column, in lower case."""
+
+    @classmethod
+    def of(cls, row: Row) -> "_Cells":
+        return cls(row, {name.casefold(): value for name, value in row.values.items()})
 
     def first(self, *columns: str) -> str | None:
         """The first of these that is not blank."""

@@ -1,4 +1,4 @@
-"""Faults of the chat template, found by rendering one short conversation."""
+"""Faults of the chat template, found by rendering two short conversations."""
 
 import re
 
@@ -6,7 +6,7 @@ from screener.checkpoints import config as configs
 from screener.checkpoints.checkpoint import Checkpoint
 from screener.checkpoints.provenance import is_published_base
 from screener.checkpoints.vocabulary import Vocabulary
-from screener.core.conversations import Message
+from screener.core.conversations import Message, shared_length
 from screener.core.text import name_some, printable
 from screener.measure.chat.sandbox import Refusal
 from screener.measure.chat.template import ChatTemplate, Frame
@@ -14,7 +14,8 @@ from screener.measure.metrics import chat
 from screener.measure.readings import Readings
 
 _METRICS = tuple(metric.name for metric in chat.TEMPLATE)
-_PROMPT = (Message("user", "Hello"),)
+_ASKED, _EARLIER = Message("user", "Hello"), Message("assistant", "Qx7earlier7xQ")
+_PROMPTS = ((_ASKED,), (Message("system", "Be brief."), _ASKED, _EARLIER, _ASKED))
 _MARKER = re.compile(r"<[|\uff5c][^\s<>]{1,40}>|<\w{1,40}\|>|<(?:start|end)_of_\w{1,40}>|</?s>")
 # Zephyr, Tülu and OLMo were trained on these as ordinary text, as Llama 2 was on [INST].
 _PLAIN_MARKERS = ("<|system|>", "<|user|>", "<|assistant|>")
@@ -32,7 +33,7 @@ def check_template(checkpoint: Checkpoint, readings: Readings) -> None:
         readings.skip(_METRICS, checkpoint.no_vocabulary)
         return
     template = ChatTemplate.of(checkpoint)
-    frame = template.frames([_PROMPT])[0] if template else Frame("")
+    frame, later = template.frames(_PROMPTS) if template else (Frame(""), Frame(""))
     readings.record("has_chat_template", template is not None)
     _record(readings, "template_broken", frame.reason if isinstance(frame, Refusal) else "")
     if isinstance(frame, Refusal):
@@ -44,7 +45,15 @@ def check_template(checkpoint: Checkpoint, readings: Readings) -> None:
     readings.record("unknown_markers", len(unknown), evidence=printable(name_some(unknown) + owner))
     _record(readings, "start_token_doubled", _doubled_start(frame, vocabulary))
     stops = template.stops if template else frozenset()
-    _record(readings, "end_token_ignored", _ignored_end(checkpoint, frame, markers, stops))
+    ending = _ending(frame, later, markers)
+    _record(readings, "end_token_ignored", _ignored_end(checkpoint, ending, markers, stops))
+
+
+def plain_chat(checkpoint: Checkpoint) -> str:
+    """What the template writes where there are no tools. Empty if that is not known."""
+    template = ChatTemplate.of(checkpoint)
+    frames = template.frames(_PROMPTS) if template else ()
+    return " ".join(f"{each.before} {each.after}" for each in frames if isinstance(each, Frame))
 
 
 def _record(readings: Readings, metric: str, fault: str) -> None:
@@ -70,11 +79,21 @@ def _doubled_start(frame: Frame, vocabulary: Vocabulary) -> str:
     return ""
 
 
+def _ending(frame: Frame, later: Frame | Refusal, markers: dict[int, str]) -> list[int]:
+    """The markers that close every answer, or else the last.
+
+    Phi-3's end token follows only the last, and gpt-oss closes the last with a marker of its own.
+    """
+    earlier = later.before.partition(_EARLIER.text)[2] if isinstance(later, Frame) else ""
+    for text in (earlier[: shared_length(earlier, frame.after)], frame.after):
+        if ends := sorted((text.find(p), -len(p), t) for t, p in markers.items() if p in text):
+            return [token for _, _, token in ends]
+    return []
+
+
 def _ignored_end(
-    checkpoint: Checkpoint, frame: Frame, markers: dict[int, str], stops: frozenset[int]
+    checkpoint: Checkpoint, ending: list[int], markers: dict[int, str], stops: frozenset[int]
 ) -> str:
-    ends = sorted((frame.after.find(piece), -len(piece), t) for t, piece in markers.items())
-    ending = [token for place, _, token in ends if place >= 0]
     if not (ending and stops.isdisjoint(ending) and configs.predicts_text(checkpoint.config)):
         return ""
     # A base model may ship the template of its chat sibling, and has no turns to end.

@@ -16,6 +16,7 @@ from screener.checkpoints.vocabulary import Role, Vocabulary
 from screener.core.text import name_some, printable
 from screener.measure.embeddings.sampling import RowSample, read_rows
 from screener.measure.faults.counts import record_names
+from screener.measure.faults.template import plain_chat
 from screener.measure.geometry.rows import Rows, row_norms
 from screener.measure.readings import Readings
 
@@ -72,8 +73,7 @@ def check_tokens(
         readings.skip(_UNTRAINED, embeddings.no_output)
         return
 
-    # Nothing is predicted from padding, and the start token is never predicted.
-    used = [t for t, role in vocabulary.in_use.items() if role in (Role.END, Role.CHAT)]
+    used = _needed(vocabulary, plain_chat(checkpoint))
     newest = sorted(vocabulary.added.difference(used), reverse=True)
     count = min(embeddings.input.shape[0], embeddings.output.shape[0])
     chosen = [token for token in (*used, *newest) if token < count][:_MAX_READ]
@@ -97,6 +97,17 @@ def check_tokens(
     record_names(readings, "untrained_added_tokens", _spell(vocabulary, added))
     template_only = {vocabulary.in_use[token] for token in in_use} == {Role.CHAT}
     readings.record("idle_chat_template", template_only and is_published_base(checkpoint.folder))
+
+
+def _needed(vocabulary: Vocabulary, chat: str) -> list[int]:
+    """Nothing is predicted from padding, and the start token is never predicted.
+
+    A tune with no tools rightly leaves untrained the tokens that its template has for them.
+    """
+    roles = {t: role for t, role in vocabulary.in_use.items() if role in (Role.END, Role.CHAT)}
+    written = [t for t in roles if not chat or vocabulary.tokens[t].strip() in chat]
+    has_end = any(roles[t] == Role.END for t in written)
+    return [t for t, role in roles.items() if t in written or (role == Role.END and not has_end)]
 
 
 def describe_rows(

@@ -20,6 +20,7 @@ TEMPLATE = (
 )
 TURNS = (
     Metric("end_of_turn_probability", _PROBE, "median chance of stopping after answers", "higher"),
+    Metric("overrun_probability", _PROBE, "median chance of going on past a turn's end", "lower"),
     Metric("empty_answer_probability", _PROBE, "median chance of stopping at once", "lower"),
     Metric("entropy", _PROBE, "nats a token of uncertainty, over the answers"),
     Metric("repeat_probability", _PROBE, "mean chance of wrongly repeating a token", "lower"),

@@ -79,16 +79,15 @@ def record_preferences(domain: str, scored: Scored, digest: str, readings: Readi
 
 def record_turns(domains: Mapping[str, tuple[Scored, str]], readings: Readings) -> None:
     """``domains`` holds the conversations that were read under the template, and their digest."""
-    ends = {}
+    ends, overruns = {}, {}
     for domain, (scored, _) in domains.items():
-        chances = [
-            _chance_of_ending(turn, each) for _, turn, each in _answers(scored) if turn.stops
-        ]
+        chances = [_ending(turn, each) for _, turn, each in _answers(scored) if turn.stops]
         if len(chances) >= _FEWEST_ENDS:
-            ends[domain] = float(np.median(chances))
+            ends[domain], overruns[domain] = np.median(chances, axis=0).tolist()
     if ends:  # At best: a model that is tuned for one task may end only that task's answers.
         best, digest = max(ends, key=ends.__getitem__), digest_of([domains[d][1] for d in ends])
         readings.record("end_of_turn_probability", ends[best], evidence=best, reference=digest)
+        readings.record("overrun_probability", max(overruns.values()), reference=digest)
     if domains:
         scored, digest = domains.get(CHAT) or domains[min(domains)]
         answers = list(_answers(scored))
@@ -107,10 +106,17 @@ def record_turns(domains: Mapping[str, tuple[Scored, str]], readings: Readings) 
 TURN_METRICS = tuple(metric.name for metric in TURNS)
 
 
-def _chance_of_ending(turn: Turn, outcome: Outcome) -> float:
-    """At once, or after some of what the template writes before its marker, such as a space."""
+def _ending(turn: Turn, outcome: Outcome) -> tuple[float, float]:
+    """The chance of stopping, and that of writing the turn's marker and going on.
+
+    It may stop at once, or after some of what the template writes next, such as a space.
+    """
     stop, nats = (outcome.by_token[key][turn.answer_tokens :] for key in ("stop", "nats"))
-    return float(stop @ np.exp(nats - nats.cumsum()))
+    reached = np.exp(nats - nats.cumsum())
+    if turn.marker is None:
+        return float(stop @ reached), 0
+    past = turn.marker + 1
+    return float(stop @ reached), max(0, float(reached[past] - stop[past:] @ reached[past:]))
 
 
 def _turns(passage: Passage) -> list[Turn]:

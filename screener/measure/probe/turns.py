@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import takewhile
 
 from screener.core.conversations import Conversation, shared_length
 from screener.core.errors import UnsupportedError
@@ -22,6 +23,8 @@ class Turn(Window):
     answer_bytes: int
     stops: frozenset[int]
     """Empty if the turn's end is not scored."""
+    marker: int | None = None
+    """The place, in what ends it, of a marker that closes the turn but stops no generation."""
 
 
 def encode_turns(
@@ -70,14 +73,16 @@ def _turn(
 
     ending: list[int] = []
     stops: frozenset[int] = frozenset()
+    marker = None
     if template and conversation.whole:
         stops = frozenset(token for token in template.stops if 0 <= token < model.rows)
+    if template and stops:
         tail = ended[len(answered) :][:_LONGEST_ENDING]
-        closing = [n for n, token in enumerate(tail) if token in stops] or [
-            n for n, token in enumerate(tail) if token in template.markers
-        ]
-        ending = tail[: closing[0] + 1] if closing else sorted(stops)[:1]
-        stops |= frozenset(ending[-1:])
+        ending = [*takewhile(lambda token: token not in stops, tail)]
+        marker = next((n for n, token in enumerate(ending) if token in template.markers), None)
+        if marker is None and ending == tail:  # Only plain text, which no model need write.
+            ending = []
+        ending.append(min(stops))
 
     size, room = len(answer.encode()), model.context_length
     if len(reply) + len(ending) > (most := max(room // 2, room - len(prompt))):
@@ -88,4 +93,4 @@ def _turn(
         del prompt[opening : opening + excess]
     if not (prompt and reply and size):
         return None
-    return Turn((*prompt, *reply, *ending), 0, len(prompt), len(reply), size, stops)
+    return Turn((*prompt, *reply, *ending), 0, len(prompt), len(reply), size, stops, marker)

@@ -52,6 +52,7 @@ def test_values_match_the_models_own_outputs(folder):
         "bits_per_byte_chat": sum(bits(*each) for each in found)
         / sum(len(each.answer.encode()) for each in CHATS),
         "end_of_turn_probability": statistics.median(float(c[-1, CLOSE_ID]) for _, c in found),
+        "overrun_probability": 0,
         "empty_answer_probability": statistics.median(float(c[0, CLOSE_ID]) for _, c in found),
         "entropy": statistics.mean(float(-(row * row.log()).sum()) for *_, row in tokens),
         "repeat_probability": statistics.mean(
@@ -71,6 +72,17 @@ def test_a_space_before_the_marker_is_on_the_way_to_stopping(tmp_path):
         chances.append(float(rows[-2, CLOSE_ID] + rows[-2, ids[-1]] * rows[-1, CLOSE_ID]))
     found = probe(save(model, tmp_path, tokenizer=tokenizer)).get("end_of_turn_probability")
     assert found == pytest.approx(statistics.median(chances), rel=1e-4)
+
+
+def test_a_marker_that_is_no_stop_token_is_followed_to_see_if_the_model_stops(tmp_path):
+    model, tokenizer, chances = chat_llama(eos_token_id=0), chat_tokenizer(), []
+    for each in CHATS:
+        ids, rows = predict(model, tokenizer, each.prompt, f"{each.answer}{CLOSE}\n")
+        closes, then_stops = rows[-3, CLOSE_ID], rows[-2, 0] + rows[-2, ids[-1]] * rows[-1, 0]
+        chances.append((float(rows[-3, 0] + closes * then_stops), float(closes * (1 - then_stops))))
+    readings = probe(save(model, tmp_path, tokenizer=tokenizer))
+    found = [readings.get("end_of_turn_probability"), readings.get("overrun_probability")]
+    assert found == pytest.approx([*map(statistics.median, zip(*chances, strict=True))], rel=1e-4)
 
 
 @pytest.mark.parametrize("preamble", ["", "Mind your manners. " * 100], ids=["plain", "wordy"])
