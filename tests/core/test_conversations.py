@@ -3,6 +3,7 @@
 import json
 
 import duckdb
+import numpy
 import pytest
 
 from screener.core.conversations import Conversation, Message
@@ -14,6 +15,7 @@ PROMPT = (Message("system", S), Message("user", Q))
 ASKED = [{"role": "system", "content": S}, {"role": "user", "content": Q}]
 GOOD, WORSE = ([{"role": "assistant", "content": text}] for text in (A, BAD))
 HUMAN, GPT = {"from": "human", "value": Q}, {"from": "gpt", "value": A}
+TRIP = '[{"from": "Oslo", "value": 4}]'
 ANSWERS = {
     "messages": {"messages": ASKED + GOOD},
     "a last question": {"messages": ASKED + GOOD + ASKED[1:]},
@@ -33,11 +35,19 @@ ANSWERS = {
     "messages and a response": {"messages": ASKED, "response": A},
     "messages and their text": {"messages": ASKED + GOOD, "text": f"[INST] {Q} [/INST] {A}"},
     "a text for each row": {"system": S, "instruction": Q, "output": A, "text": f"## {Q} ## {A}"},
+    "a prompt that is a copy": {"system": S, "instruction": Q, "output": A, "prompt": f"{Q} {A}"},
+    "pandas": {"messages": str(ASKED + GOOD)},
     "KTO": {"prompt": ASKED, "completion": GOOD, "label": True},
 }
 PAIRS = {
     "explicit": {"prompt": ASKED, "chosen": GOOD, "rejected": WORSE},
     "implicit": {"chosen": ASKED + GOOD, "rejected": ASKED + WORSE},
+    "pandas, from Parquet": {
+        "prompt": str(numpy.array(ASKED)),
+        "chosen": str(GOOD),
+        "rejected": str(WORSE),
+    },
+    "one turn as a string": {"prompt": ASKED, "chosen": json.dumps(GPT), "rejected": WORSE},
     "UltraFeedback": {
         "prompt": Q,
         "chosen": ASKED + GOOD,
@@ -57,6 +67,8 @@ FORMS = [
     *(pytest.param(row, Conversation(PROMPT, A, BAD), id=name) for name, row in PAIRS.items()),
     ({"prompt": "Q: 2+2\nA: ", "completion": "4"}, Conversation("Q: 2+2\nA: ", "4")),
     ({"prompt": "It is", "chosen": " 4", "rejected": " 5"}, Conversation("It is", " 4", " 5")),
+    ({"system": "", "prompt": Q, "chosen": A, "rejected": BAD}, Conversation(PROMPT[1:], A, BAD)),
+    ({"question": Q, "answer": TRIP}, Conversation(PROMPT[1:], TRIP)),
     ({"chosen": "It is four", "rejected": "It is five"}, Conversation("It is", " four", " five")),
 ]
 

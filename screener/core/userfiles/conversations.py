@@ -1,8 +1,12 @@
 """Reads a row of tuning data, in the forms that TRL, Axolotl and LLaMA-Factory take."""
 
+import ast
 import json
+import re
 from collections.abc import Iterator, Mapping
+from contextlib import suppress
 from dataclasses import dataclass
+from functools import lru_cache
 from typing import Any
 
 from screener.core.conversations import Conversation, Message, Prompt, shared_length
@@ -24,6 +28,7 @@ _ROLES = {
     "function_call": "call",
 }
 _UNWANTED = (False, "false", "False", "FALSE", "0")
+_SPEAKER = re.compile(r"""["'](?:role|from)["']""")
 
 
 def holds_conversation(row: Row) -> bool:
@@ -113,6 +118,21 @@ def _last_answer(turns: Prompt) -> Conversation | None:
     return None
 
 
+def _role(turn: object) -> str | None:
+    speaker = turn.get("role") or turn.get("from") if isinstance(turn, dict) else None
+    return _ROLES.get(str(speaker).strip().casefold())
+
+
+@lru_cache(maxsize=4)  # A row's cells are each asked for several times.
+def _parse(cell: str) -> object:
+    """JSON, or what pandas writes: Python's spelling, with line ends for commas in an array."""
+    with suppress(ValueError, RecursionError):
+        return json.loads(cell)
+    with suppress(ValueError, RecursionError, SyntaxError, TypeError, MemoryError):
+        return ast.literal_eval(cell.strip().replace("}\n {", "}, {"))
+    return None
+
+
 @dataclass(frozen=True)
 class _Cells:
     row: Row
@@ -121,7 +141,17 @@ class _Cells:
 
     @classmethod
     def of(cls, row: Row) -> "_Cells":
-        return cls(row, {name.casefold(): value for name, value in row.values.items()})
+        """Beside an ``instruction``, a ``prompt`` that ends in the answer is only a copy."""
+        cells = cls(row, {name.casefold(): value for name, value in row.values.items()})
+        prompt, answer = cells.values.get("prompt"), cells.values.get(cells.first(*_ANSWERS) or "")
+        if (
+            cells.first("instruction")
+            and isinstance(prompt, str)
+            and isinstance(answer, str)
+            and prompt.rstrip().endswith(answer.strip())
+        ):
+            return cls(row, {k: value for k, value in cells.values.items() if k != "prompt"})
+        return cells
 
     def first(self, *columns: str) -> str | None:
         """The first of these that is not blank."""
@@ -144,7 +174,8 @@ class _Cells:
         continued = answer in ("completion", "chosen") and self.is_text(answer)
         if continued and not asks:
             return ""
-        if continued and asks == "prompt" and self.is_text(asks) and not self.first(*_SYSTEMS):
+        has_system = self.values.keys() & _SYSTEMS  # Even a blank one, so that rows read alike.
+        if continued and asks == "prompt" and self.is_text(asks) and not has_system:
             return self.text(asks)
         return self.prompt_turns()
 
@@ -192,10 +223,9 @@ class _Cells:
     def _message(self, column: str, turn: object) -> Message:
         if not isinstance(turn, dict) or turn.keys().isdisjoint(("role", "from")):
             raise self._misshapen(column, turn)
-        speaker = turn.get("role") or turn.get("from")
-        if not (role := _ROLES.get(str(speaker).strip().casefold())):
+        if not (role := _role(turn)):
             raise UsageError(
-                f"{self.row.place}: {speaker!r:.40} is no role. "
+                f"{self.row.place}: {turn.get('role') or turn.get('from')!r:.40} is no role. "
                 "Use system, user, assistant or tool."
             )
         if calls := turn.get("tool_calls") or turn.get("function_call"):
@@ -208,17 +238,15 @@ class _Cells:
         return Message(role, "\n".join(self.row.clean(column, t) for t in texts if t).strip())
 
     def _decoded(self, column: str) -> Any:
-        """A spreadsheet's cell, and some Parquet files, hold the turns as a JSON string."""
+        """A spreadsheet's cell, and some Parquet files, hold the turns as a string."""
         value = self.values[column]
-        if isinstance(value, str) and value.lstrip().startswith("["):
-            try:
-                turns = json.loads(value)
-            except (ValueError, RecursionError):
-                return value
-            spoken = (isinstance(t, dict) and t.keys() & {"role", "from"} for t in turns)
-            if column in (*_TURNS, "history") or (turns and all(spoken)):
-                return turns
-        return value
+        if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
+            return value
+        if column in (*_TURNS, "history"):
+            return value if (found := _parse(value)) is None else found
+        if not (_SPEAKER.search(value) and (found := _parse(value))):
+            return value
+        return found if any(map(_role, found if isinstance(found, list) else [found])) else value
 
     def _misshapen(self, column: str, value: object) -> UsageError:
         return UsageError(
