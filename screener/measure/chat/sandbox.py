@@ -55,7 +55,7 @@ def render(source: str, variables: Sequence[Mapping[str, Any]]) -> list[str | Re
         last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise TransientError(f"The chat template's sandbox ended ({done.returncode}). {last_line}")
     return [
-        Refusal(printable(each["error"]))
+        Refusal(printable(each["error"]).rstrip("."))
         if "error" in each
         else each["text"].encode(errors="replace").decode()
         for each in json.loads(done.stdout)

@@ -82,6 +82,8 @@ def _turn(
         marker = next((n for n, token in enumerate(ending) if token in template.markers), None)
         if marker is None and ending == tail:  # Only plain text, which no model need write.
             ending = []
+        else:  # The answer's last token may take in what follows, as "." does a line end.
+            reply = ended[given : len(answered)]
         ending.append(min(stops))
 
     size, room = len(answer.encode()), model.context_length

@@ -74,6 +74,15 @@ def test_a_space_before_the_marker_is_on_the_way_to_stopping(tmp_path):
     assert found == pytest.approx(statistics.median(chances), rel=1e-4)
 
 
+def test_an_answers_last_token_may_take_in_the_line_end_before_the_marker(tmp_path):
+    tokenizer = chat_tokenizer(CHATML.replace(CLOSE, "\n" + CLOSE))
+    tokenizer.add_tokens([".\n"])
+    folder = save(chat_llama(vocab_size=769), tmp_path, tokenizer=tokenizer)
+    with open_model(checkpoint_at(folder), CPU) as model:
+        (passage,) = encode_turns(model, [Conversation(CHATS[0].prompt, "It is.")])
+    assert passage.windows[0].ids[-2:] == (768, CLOSE_ID)
+
+
 def test_a_marker_that_is_no_stop_token_is_followed_to_see_if_the_model_stops(tmp_path):
     model, tokenizer, chances = chat_llama(eos_token_id=0), chat_tokenizer(), []
     for each in CHATS:
