@@ -127,7 +127,8 @@ rules:
     when: >-
       now.end_of_turn_probability < params.min_end_probability AND coalesce(now.finished, false)
       AND (now.unended_share IS NULL OR now.unended_share > 0.5)
-    unless: [runaway, never_stops, foreign_template, idle_chat_template, untrained_tokens]
+    unless: [runaway, never_stops, foreign_template, idle_chat_template, untrained_tokens,
+             end_token_ignored]
     message: >-
       The model has a chat template, but seems not to end its turn: its chance of stopping after a
       whole answer is {now.end_of_turn_probability:.2g}.

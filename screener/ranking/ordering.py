@@ -87,7 +87,7 @@ def _rank(members: list[Standing], metric: Metric) -> list[Standing]:
         if measurement:
             contenders.append((standing, measurement))
         else:
-            why = f"its {name} was measured on other words or text, or by another release"
+            why = f"its {name} is of other text or another objective, or from another release"
             others.append(replace(standing, unranked=why))
     contenders.sort(
         key=lambda each: each[1].readings.values[name].value, reverse=metric.better != "lower"

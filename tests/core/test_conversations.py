@@ -97,6 +97,7 @@ def test_rows_with_no_good_answer_are_passed_over(tmp_path):
         {"messages": [*ASKED, call]},
         {"instruction": Q, "output": " "},
         {"prompt": None, "completion": A},
+        {"messages": [*ASKED, {"role": "assistant", "content": "Five."}], "kto_tag": False},
         {"conversations": [HUMAN | {"value": ""}, GPT]},
         {"prompt": Q, "chosen": A, "rejected": A},
         {"prompt": Q, "chosen": A, "rejected": None},

@@ -387,6 +387,18 @@ def test_offline_makes_no_request_and_a_mistyped_path_still_gets_its_hint(
     assert hub.count() == 0
 
 
+def test_offline_a_repo_is_read_from_the_cache(hub, monkeypatch, tmp_path):
+    from huggingface_hub import snapshot_download
+
+    monkeypatch.setattr(constants, "HF_HUB_CACHE", str(tmp_path))
+    snapshot_download("o/m", endpoint=hub.endpoint)
+    monkeypatch.setattr(constants, "HF_HUB_OFFLINE", True)
+    hub.forget()
+    with open_folder(location := resolve("o/m")) as folder:
+        assert folder.files["model.safetensors"].read(0, 8) == MODEL["model.safetensors"][:8]
+    assert (location.name, location.run, hub.count()) == ("o/m", "o/m", 0)
+
+
 @pytest.mark.parametrize("token", ["hf_expired_long_ago", "hf_pasted\u200btoken"])
 def test_a_bad_token_is_named_and_never_shown(hub, weights, monkeypatch, token):
     monkeypatch.setenv("HF_TOKEN", token)

@@ -59,7 +59,8 @@ def conversation_in(row: Row) -> Conversation | None:
 
 def _conversation(row: Row) -> Conversation | None:
     cells = _Cells.of(row)
-    if "completion" in cells.values and cells.values.get("label") in _UNWANTED:
+    verdict = "label" if "completion" in cells.values else "kto_tag"  # TRL's, LLaMA-Factory's.
+    if cells.values.get(verdict) in _UNWANTED:
         return None
     if cells.first(*_SIDES):
         return _pair(cells)

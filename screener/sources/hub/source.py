@@ -1,9 +1,13 @@
 """Repos on the Hub, as a Source."""
 
+import posixpath
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
+from pathlib import Path
 from typing import Any
 from urllib.parse import unquote
+
+from huggingface_hub import constants, try_to_load_from_cache
 
 from screener.core.errors import GoneError, NotFoundError
 from screener.core.location import Location
@@ -14,10 +18,14 @@ from screener.sources.files import Folder
 from screener.sources.hub.api import head_of
 from screener.sources.hub.names import parse_url
 from screener.sources.hub.orgs import Commit, CommitScanner
+from screener.sources.local.directories import locate
+from screener.sources.local.disk import LocalFolder
 
 
 def find(target: str, whole_run: bool) -> list[Location]:
     """The model at this place in a repo or, if there is none, all those below it."""
+    if constants.HF_HUB_OFFLINE and (cached := _in_cache(target)):
+        return [cached]
     commit, inside = _pinned(target)
     above, _, name = inside.rpartition("/")
     if (holder := commit.root.find(above)) and name in holder.files:
@@ -50,9 +58,24 @@ def open_folder(location: Location) -> AbstractContextManager[Folder]:
     return nullcontext(folder)
 
 
+def _in_cache(target: str) -> Location | None:
+    """The copy that transformers would load on a node with no network."""
+    repo, ref, inside = _parts(target)
+    config = try_to_load_from_cache(repo, posixpath.join(inside, "config.json"), revision=ref)
+    if not isinstance(config, str):
+        return None
+    folder = LocalFolder(Path(config).parent, target.removeprefix("hf://"))
+    return locate(folder, None) if None in checkpoints_in(folder) else None
+
+
 def _pinned(target: str) -> tuple[Commit, str]:
+    repo, ref, inside = _parts(target)
+    head = head_of(repo, ref)
+    return Commit(head.id, ref, head.commit), inside
+
+
+def _parts(target: str) -> tuple[str, str | None, str]:
     if (parts := parse_url(target)) is None:
         raise NotFoundError(f"{target} is no place on the Hub. Write hf://org/name.")
     ref = unquote(parts["ref"]) if parts["ref"] else None
-    head = head_of(parts["repo"], ref)
-    return Commit(head.id, ref, head.commit), (parts["inside"] or "").strip("/")
+    return parts["repo"], ref, (parts["inside"] or "").strip("/")
