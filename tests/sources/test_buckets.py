@@ -271,7 +271,14 @@ def test_a_url_that_names_nothing_is_refused(url):
         split_url(url)
 
 
-@pytest.mark.parametrize("url", ["s3://id:hunter/22@b/run", "az://c/run?sv=1&sig=hunter"])
+@pytest.mark.parametrize(
+    "url",
+    [
+        "s3://id:hunter/22@b/run",
+        "az://c/run?sv=1&sig=hunter",
+        "https://127.0.0.1/b/run?X-Amz-Security-Token=hunter",
+    ],
+)
 def test_a_secret_in_a_url_is_refused_and_not_repeated(cli, s3, url):
     for command in (["check"], ["watch", "--once", "--dir"], ["watch", "--dir", ".", "--base"]):
         refused = cli(*command, url)

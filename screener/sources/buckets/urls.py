@@ -14,18 +14,23 @@ _URL = re.compile(
     re.A | re.S,
 )
 _HUB_PAGE = re.compile(r"^https://[^/]+/(buckets/[^/]+/[^/]+)(?:/tree(?=/|$))?")
-_SECRET = re.compile(r"://[^/]*:.*@|[?&](sig|x-amz-\w+|x-goog-\w+)=", re.I)
+_SIGNED = re.compile(r"://.*[?&](sig(nature)?|x-(amz|goog)-[\w-]+)=", re.I)
+_SECRET = re.compile(rf"://[^/]*:.*@|{_SIGNED.pattern}", re.I)
 _ALIASES = {"s3a": "s3", "gcs": "gs"}
 
 
 def is_bucket(target: str) -> bool:
-    return bool(_SCHEME.match(target))
+    """A signed https URL counts, so that it is refused before it is logged as a folder's name."""
+    return bool(_SCHEME.match(target) or _SIGNED.search(target))
 
 
 def split_url(target: str) -> tuple[str, PurePosixPath]:
     """The bucket's own URL, and the absolute path inside it."""
     if _SECRET.search(target):  # It is not repeated, since names are logged and stored.
-        raise UsageError("A bucket's URL holds a login or a signature. Put it in the environment.")
+        raise UsageError(
+            "A bucket's URL holds a login or a signature. Put it in the environment, "
+            "and write s3://, gs:// or az://BUCKET/PATH."
+        )
     address = unquote(_HUB_PAGE.sub(r"hf://\1", target)) if _HUB_PAGE.match(target) else target
     scheme, _, rest = address.partition("://")
     parts = _URL.fullmatch(f"{_ALIASES.get(scheme.lower(), scheme.lower())}://{rest}")
