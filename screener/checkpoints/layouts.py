@@ -45,8 +45,8 @@ _OTHERS = (
 )
 _CONFIG, _ADAPTER_CONFIG = "config.json", "adapter_config.json"
 _FOREIGN_ADAPTERS = {
-    r"(\d+_)?adapters\.safetensors": (read_safetensors, adapters.from_mlx),
-    r"lit_model\.pth\.lora": (read_torch_save, adapters.from_litgpt),
+    r"(\d+_)?adapters\.safetensors": (read_safetensors, adapters.from_mlx, _ADAPTER_CONFIG),
+    r"lit_model\.pth\.lora": (read_torch_save, adapters.from_litgpt, "hyperparameters.yaml"),
 }
 _TAG_BYTES = 1000
 
@@ -97,9 +97,10 @@ def _open_file(folder: Folder, name: str, base: Base) -> WeightSet:
         return read_gguf(folder, name)
     if whole_name(name) in _ADAPTERS:
         return _open_adapter(folder, name, base)
-    for pattern, (read, as_peft) in _FOREIGN_ADAPTERS.items():
+    for pattern, (read, as_peft, settings) in _FOREIGN_ADAPTERS.items():
         if re.fullmatch(pattern, name):
-            return _over_base(*as_peft(read(folder.files[name]), folder), base)
+            own = _needing(settings, read(folder.files[name]), folder)
+            return _over_base(*as_peft(own, folder), base)
     if _is_rank_file(name) and (weights := _open_ranks(folder)):
         return weights
     refuse_unsupported(name, [name])
@@ -152,10 +153,13 @@ def _is_rank_file(name: str) -> bool:
 
 
 def _open_adapter(folder: Folder, name: str, base: Base) -> WeightSet:
-    own = _open_set(folder, name)
-    if _ADAPTER_CONFIG not in folder.files:
-        own = replace(own, missing=(*own.missing, _ADAPTER_CONFIG))
+    own = _needing(_ADAPTER_CONFIG, _open_set(folder, name), folder)
     return _over_base(own, read_object(folder, _ADAPTER_CONFIG), base)
+
+
+def _needing(settings: str, own: WeightSet, folder: Folder) -> WeightSet:
+    """No loader can apply an adapter without the file that gives its scale."""
+    return own if settings in folder.files else replace(own, missing=(*own.missing, settings))
 
 
 def _over_base(own: WeightSet, config: Config, base: Base) -> WeightSet:

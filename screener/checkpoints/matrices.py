@@ -56,8 +56,8 @@ def find_embeddings(
     if head is None:
         no_output = _why_no_head(weights, source, config)
         head = None if no_output else source
-    no_input = _flaw(source) if source else _why_absent(weights, "input")
-    no_output = _flaw(head) if head else no_output
+    no_input = _flaw(source, weights) if source else _why_absent(weights, "input")
+    no_output = _flaw(head, weights) if head else no_output
     return Embeddings(
         None if no_input else source, None if no_output else head, no_input, no_output
     )
@@ -198,9 +198,11 @@ def _why_absent(weights: WeightSet, side: str) -> str:
     return f"no {side} matrix has a known name; name it with --{side}-tensor"
 
 
-def _flaw(matrix: Tensor) -> str:
+def _flaw(matrix: Tensor, weights: WeightSet) -> str:
     """Why this tensor's rows cannot be read as embeddings; empty if they can."""
     if not matrix.is_float:
+        if weights.adapter and weights.adapter.unmerged:
+            return f"the adapter cannot be merged into {matrix.name}; screen a merged model"
         return f"{matrix.name} is quantized ({matrix.dtype}); screen the unquantized model"
     if len(matrix.shape) != 2 or not matrix.size:
         return f"{matrix.name} has shape {list(matrix.shape)}, which is not a whole matrix"

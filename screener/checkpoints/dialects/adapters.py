@@ -50,7 +50,8 @@ def from_litgpt(own: WeightSet, folder: Folder) -> tuple[WeightSet, Config]:
     try:
         tensors = dict(_litgpt_factors(own.tensors, adapted, counts))
     except (UnsupportedError, ValueError):
-        tensors = dict(own.tensors)  # They are then reported as not merged.
+        # They are then reported as not merged. Named as weights, they tell it from its base.
+        tensors = {f"{name}.weight": tensor for name, tensor in own.tensors.items()}
     return _as_peft(own, tensors, stated.get("lora_alpha"))
 
 

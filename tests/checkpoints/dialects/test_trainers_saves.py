@@ -226,6 +226,18 @@ def test_an_adapter_names_its_base(name):
     assert declared_base(local_folder(weights_folder(SAVES / name))) == "base"
 
 
+@pytest.mark.parametrize(
+    ("name", "settings"),
+    [("mlx-lora", "adapter_config.json"), ("litgpt-lora", "hyperparameters.yaml")],
+)
+def test_an_adapter_without_its_settings_is_incomplete(name, settings, tmp_path):
+    (weights_folder(run := copied(name, tmp_path)) / settings).unlink()
+    checkpoint = opened(run)
+    assert checkpoint.weights.missing == (settings,)
+    assert "cannot be merged" in checkpoint.embeddings.no_output
+    assert all(key.endswith(".weight") for key in checkpoint.weights.adapter.unmerged)
+
+
 def test_litgpts_llama_adapter_is_refused(tmp_path):
     (tmp_path / "lit_model.pth.adapter").write_bytes(b"contents")
     with pytest.raises(UnsupportedError, match="LLaMA-Adapter"):
