@@ -25,7 +25,7 @@ def open_checkpoint(
     output_tensor: str | None = None,
 ) -> Checkpoint:
     """``base`` opens the base model, and is called only if something has to be borrowed from it."""
-    refuse_unreadable(folder)
+    refuse_unreadable(folder, file)
     base = cache(base)
     weights = open_weights(folder, file, base)
     holders = () if weights.config_prevails else places(folder, base)

@@ -61,6 +61,7 @@ SIDE_FILES = re.compile(
     r"|merges\.txt|chat_template\.(jinja|json)"
     r"|(run_config|model_config|hyperparameters)\.yaml|(fsdp_config|lora_train_meta)\.json"
 )
+_BESIDE_WEIGHTS = re.compile(rf"{CONFIGS.pattern}|\.metadata|fsdp_config\.json")
 _LAST_WRITTEN = re.compile(r"trainer_state\.json|random_states_\d+\.pkl|\.metadata|latest")
 
 
@@ -72,9 +73,8 @@ def checkpoints_in(folder: Folder) -> list[str | None]:
     if _is_whole(folder, names):
         return [None, *(name for name in names if _stands_alone(name, (".gguf", ".ckpt")))]
     alone: list[str | None] = [name for name in names if _stands_alone(name, _ALONE)]
-    # A save that died before its weights is the very thing to report.
-    begun = is_save(folder.leaf) and any(CONFIGS.fullmatch(name) for name in folder.files)
-    return alone or ([None] if begun and not folder.folders else [])
+    # A save whose weights never arrived is the very thing to report.
+    return alone or ([None] if (save or is_save(folder.leaf)) and _is_hollow(folder) else [])
 
 
 def subfolders_of(folder: Folder, is_checkpoint: bool) -> dict[str, str | None]:
@@ -195,6 +195,13 @@ def _why_no_weights(name: str) -> str | None:
     if _TRAINING_STATE.fullmatch(name) and not name.endswith("_optim_states.pt"):
         return TRAINING_STATE
     return _UNFINISHED if _TEMPORARY.fullmatch(name) else why_ignored(name)
+
+
+def _is_hollow(folder: Folder) -> bool:
+    """Whether it describes weights, and has no subfolder that could hold them."""
+    return any(map(_BESIDE_WEIGHTS.fullmatch, folder.files)) and all(
+        name in SIDE_FOLDERS and not checkpoints_in(inner) for name, inner in folder.folders.items()
+    )
 
 
 def _is_one_save(folder: Folder) -> bool:

@@ -11,9 +11,11 @@ from screener.sources.files import Folder
 
 _STEP = r"(?P<step>\d{1,12})"
 _HF = r"(pytorch_|adapter_)?model[-.].*(safetensors|bin)"
-_DCP = r".*\.distcp"
+_DISTCP = r".*\.distcp"
+_DCP = rf"{_DISTCP}|\.metadata"
 _TORCH_DIST = rf"{_DCP}|common\.pt"
 _VERL_RANK = r"model_world_size_\d+_rank_\d+\.pt"
+_LITGPT = f"step-{_STEP}|final"
 
 TRAINING_STATE = "optimizer or other training state"
 SECOND_FORM = "a second form of the same step"
@@ -89,7 +91,7 @@ LAYOUTS = (
         "verl",
         (
             Form(f"global_step_{_STEP}", "(/actor)?(/model)?/huggingface", _HF),
-            Form(f"global_step_{_STEP}", "(/actor)?", _VERL_RANK),
+            Form(f"global_step_{_STEP}", "(/actor)?", rf"{_VERL_RANK}|fsdp_config\.json"),
             Form(f"global_step_{_STEP}", "(/actor)?(/model)?/dist_ckpt", _TORCH_DIST),
             Form(f"global_step_{_STEP}", "(/actor)?/lora_adapter", _HF),
         ),
@@ -161,10 +163,12 @@ LAYOUTS = (
     ),
     Layout(
         "litgpt",
-        tuple(
-            Form(f"step-{_STEP}|final", rf"/lit_model\.pth{end}")
-            for end in ("", r"\.(lora|adapter(_v2)?)")
-        ),
+        tuple(Form(_LITGPT, rf"/lit_model\.pth{end}") for end in ("", r"\.lora")),
+    ),
+    Layout(
+        "litgpt LLaMA-Adapter",
+        (Form(_LITGPT, r"/lit_model\.pth\.adapter(_v2)?"),),
+        export="It has no transformers form. Train with litgpt's LoRA or full recipe.",
     ),
     Layout(
         "Composer",
@@ -194,7 +198,7 @@ LAYOUTS = (
 )
 
 SIDE_FOLDERS = tuple(side for layout in LAYOUTS for side in layout.sides)
-JOINT_FILES = f"{_VERL_RANK}|{_TORCH_DIST}"
+JOINT_FILES = rf"{_VERL_RANK}|{_DISTCP}|common\.pt"
 """Files that are a checkpoint only together with the rest of their folder."""
 
 _FORMS = [(layout, rank, form) for layout in LAYOUTS for rank, form in enumerate(layout.forms)]
@@ -233,8 +237,8 @@ def save_of(folder: Folder, file: str | None) -> Save | None:
     return None
 
 
-def refuse_unreadable(folder: Folder) -> None:
-    if (save := save_of(folder, None)) and save.layout.export:
+def refuse_unreadable(folder: Folder, file: str | None) -> None:
+    if (save := save_of(folder, file) or save_of(folder, None)) and save.layout.export:
         raise save.layout.refusal(folder.name)
 
 

@@ -103,6 +103,7 @@ REFUSED = {
     "legacy Megatron": "iter_00000#/mp_rank_0{0,1}/model_optim_rng.pt",
     "torchtitan torch_checkpointing": "step-#/{metadata.pkl,{model,optimizer}_{0,1}.pt}",
     "DeepSpeed pipeline or tensor-parallel": "global_step#/layer_0{0,1}-model_00-model_states.pt",
+    "litgpt LLaMA-Adapter": "step-0000#/{lit_model.pth.adapter_v2,model_config.yaml}",
     "Orbax": "#/{_CHECKPOINT_METADATA,items/manifest.ocdbt}",
 }
 _clock = count(1_700_000_000)
@@ -179,6 +180,25 @@ def test_one_save_can_be_named_by_its_own_folder():
     with open_folder(location) as folder:
         holder = next(each for each in side_folders(folder) if "config.json" in each.files)
     assert holder.name == "run/global_step_9/actor/huggingface"
+
+
+@pytest.mark.parametrize(
+    ("written", "name"),
+    [
+        (f"global_step_9/actor/{{fsdp_config.json,{SIDES}}}", "global_step_9/actor"),
+        ("iter_9/{.metadata,metadata.json,tokenizer/tokenizer.json}", "iter_9"),
+        ("step-9/.metadata", "step-9"),
+        ("step9/model_and_optim/.metadata", "step9/model_and_optim"),
+    ],
+)
+def test_a_save_without_any_of_its_ranks_is_not_passed_over(written, name):
+    write(f"{written} app/.metadata")
+    assert [(each.name, each.step) for each in expand("run")] == [(f"run/{name}", 9)]
+
+
+def test_verl_may_save_the_transformers_form_alone():
+    write(f"global_step_9/actor/{{fsdp_config.json,huggingface/{{{HF}}}}}")
+    assert resolve("run/global_step_9/actor").name == "run/global_step_9/actor/huggingface"
 
 
 def test_mlx_final_adapters_count_once_they_are_newer_than_the_last_save():
