@@ -109,6 +109,14 @@ cases:
     base: {entropy: 3, bits_per_byte_chat: 1}
     run: [{entropy: 0.4, bits_per_byte_chat: 0.3}]
     quiet: [entropy_collapsed]
+  - name: DPO has left one answer
+    base: &before {bits_per_byte_chat: 0.3, bits_per_byte_prose: 1}
+    run: [&pushed {trainer_margin: 0.1, bits_per_byte_chat: 0.5, bits_per_byte_prose: 1.08, alike_share: 0.7}]
+    fires: [answers_alike]
+  - name: DPO has only changed its style
+    base: *before
+    run: [{<<: *pushed, alike_share: 0.05}]
+    quiet: [answers_alike]
   - name: RL has no entropy left
     run: [{trainer_reward: 1, trainer_entropy: 0.01, trainer_first_entropy: 0.7}]
     fires: [rollouts_alike]

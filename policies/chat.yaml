@@ -19,6 +19,10 @@ params:
   min_rollout_entropy: 0.05
   # The loss of good answers, over its best. Sound preference tunes raise it too, but less.
   answer_loss_ratio: 2.0
+  # From this rise, and with prose 5% worse too, a preference or RL tune is made to answer.
+  suspect_loss_ratio: 1.4
+  # Of runs of four tokens. A model that had one answer left shared 0.32 across questions.
+  max_alike_share: 0.25
 
 rules:
   - name: template_broken
@@ -176,12 +180,26 @@ rules:
     causes: RL has settled on one answer, with little or no KL penalty; or SFT has overfitted.
     advice: Go back to the last good checkpoint. Lower the rate, or add a KL penalty or an entropy bonus.
 
+  - name: answers_alike
+    severity: warning
+    when: >-
+      (now.trainer_margin IS NOT NULL OR now.trainer_reward IS NOT NULL)
+      AND now.bits_per_byte_chat > params.suspect_loss_ratio * best.bits_per_byte_chat
+      AND now.bits_per_byte_prose > 1.05 * best.bits_per_byte_prose
+      AND (now.alike_share IS NULL OR now.alike_share > params.max_alike_share)
+    unless: [runaway, loops, empty_answers, chosen_unlikely, entropy_collapsed]
+    message: >-
+      The model seems to have settled on one answer: its loss on good answers is
+      {now.bits_per_byte_chat:.2f} bits per byte, from {best.bits_per_byte_chat:.2f}. {evidence.sample_answers}
+    causes: Too high a learning rate, too low a beta, or a reward that one answer earns.
+    advice: Go back to the last good checkpoint. Push less hard, or add a KL penalty.
+
   - name: rollouts_alike
     severity: warning
     when: >-
       now.trainer_reward IS NOT NULL AND now.trainer_entropy < params.min_rollout_entropy
       AND now.trainer_entropy < params.entropy_ratio * now.trainer_first_entropy
-    unless: [runaway, loops, empty_answers, entropy_collapsed]
+    unless: [runaway, loops, empty_answers, entropy_collapsed, answers_alike]
     message: >-
       The policy has stopped exploring: the entropy of its rollouts is {now.trainer_entropy:.3f} nats a
       token, from {now.trainer_first_entropy:.2f} as the run began. {evidence.sample_answers}

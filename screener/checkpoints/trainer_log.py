@@ -113,7 +113,9 @@ def _gain(
         fall = sure_fall(start, end, noise_in=between(newest_first, 1 / 4, 1))
         gains.append(Logged(fall, f"training {series}"))
     first, best, last = (found.get(f"{which}_eval_loss") for which in ("first", "best", "last"))
-    if first and best and first != last and first.value and best.value is not None:
+    if first == last:  # A preference loss starts alike on all data, with no margin yet.
+        first = found.get("first_loss") if "margin" in found else None
+    if first and best and first.value and best.value is not None:
         gains.append(Logged((first.value - best.value) / abs(first.value), "held-out loss"))
     return {"gain": max(gains)} if gains else {}
 

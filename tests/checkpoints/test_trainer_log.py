@@ -115,6 +115,12 @@ def test_an_earlier_steps_evaluation_is_not_passed_off_as_this_ones():
     }
 
 
+@pytest.mark.parametrize(("pairs", "gain"), [({"rewards/margins": 0.1}, 0.5), ({}, 0)])
+def test_one_evaluation_shows_a_gain_only_in_a_preference_tune(pairs, gain):
+    log = [{"step": step, "loss": 0.7} | pairs for step in range(1, 101)]
+    assert logged(save([*log, evaluated(100, 0.35)]))["gain"] == pytest.approx(gain)
+
+
 def test_several_held_out_sets_are_averaged_wherever_the_same_ones_were_read():
     log = [evaluated(10, 0.1, "eval_chat")]
     for step, chat, maths in ((50, 2, 4), (100, 1, 3)):

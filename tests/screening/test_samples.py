@@ -90,6 +90,7 @@ def test_only_a_finding_brings_answers_once_and_they_stay_text(cli, generated):
     assert "sample_answers" not in good["metrics"]
     assert bad["metrics"]["unended_share"] == 1
     assert bad["metrics"]["repeated_share"] > 0.5
+    assert bad["metrics"]["alike_share"] > 0.5
     message = bad["findings"][0]["message"]
     assert r"it answered “[red]<b>\x1b[2J\nNo. [red]" in message
     assert message.endswith("had not stopped after 64 tokens.")

@@ -1,7 +1,9 @@
 """Lets a model answer a few short questions, to show what a finding means."""
 
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from screener.core.conversations import Conversation
 from screener.core.errors import UnsupportedError
@@ -26,9 +28,13 @@ class _Answer:
     ended: bool
 
     @property
+    def runs(self) -> list[tuple[int, ...]]:
+        """A shorter answer is one run."""
+        return [tuple(self.ids[n : n + _RUN]) for n in range(max(len(self.ids) - _RUN, 0) + 1)]
+
+    @property
     def repeated_share(self) -> float:
-        runs = [tuple(self.ids[n : n + _RUN]) for n in range(len(self.ids) - _RUN + 1)]
-        return 1 - len(set(runs)) / len(runs) if runs else 0
+        return 1 - len(set(self.runs)) / len(self.runs)
 
 
 def generate(model: LanguageModel) -> Readings:
@@ -55,7 +61,13 @@ def generate(model: LanguageModel) -> Readings:
     readings.record(SAMPLE_ANSWERS, len(answers), evidence=_describe(model, worst))
     readings.record("unended_share", sum(not a.ended for a in answers) / len(answers))
     readings.record("repeated_share", sum(a.repeated_share for a in answers) / len(answers))
+    readings.record("alike_share", _alike_share(answers))
     return readings
+
+
+def _alike_share(answers: Sequence[_Answer]) -> float:
+    holders = Counter(run for answer in answers for run in set(answer.runs))
+    return fmean(fmean(holders[run] > 1 for run in answer.runs) for answer in answers)
 
 
 def _describe(model: LanguageModel, answer: _Answer) -> str:
