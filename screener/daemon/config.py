@@ -60,7 +60,11 @@ def _place(value: object) -> Path | str:
     """A bucket's URL stays text, since a path would lose one of its slashes."""
     if not isinstance(typed := _not_blank(value), str | Path):
         raise ValueError(f"expected a folder or a bucket's URL, not {value!r:.60}.")
-    return join_url(*split_url(str(typed))) if is_bucket(str(typed)) else Path(typed)
+    if is_bucket(str(typed)):
+        return join_url(*split_url(str(typed)))
+    if "://" in str(typed):
+        raise ValueError("expected a folder, or a URL of s3://, gs://, az:// or hf://buckets/.")
+    return Path(typed)
 
 
 def _without_login(target: str) -> str:

@@ -69,6 +69,11 @@ class Layout:
 
 LAYOUTS = (
     Layout(
+        "per-rank FSDP",
+        (Form(f"checkpoint[-_]{_STEP}", sign=r"pytorch_model_fsdp.*_rank\d+\.bin"),),
+        export="Train with the state dict type SHARDED_STATE_DICT or FULL_STATE_DICT.",
+    ),
+    Layout(
         "Trainer",
         (Form(f"checkpoint-{_STEP}", sign=".*"),),
         marker="trainer_state.json",

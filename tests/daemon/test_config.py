@@ -106,6 +106,7 @@ def test_a_port_alone_stays_on_loopback():
         ("watch: [{dir: a, org: b}]", "exactly one of dir, org and repo"),
         ("watch: [{dir: a, branches: [x]}]", "branches does not apply to a dir"),
         ("watch: [{dir: a}, {dir: ./a/}]", "a is watched twice"),
+        ("watch: [{dir: 'r2://lab/runs'}]", "expected a folder, or a URL of s3://"),
         ("watch: [{dir: ''}]", "dir: it is empty"),
         ("watch: [{org: a/b}]", "expected an organisation's or user's name"),
         ("watch:\n  dir: runs", "Start each entry with '- '"),

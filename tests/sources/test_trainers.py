@@ -103,6 +103,7 @@ REFUSED = {
     "legacy Megatron": "iter_00000#/mp_rank_0{0,1}/model_optim_rng.pt",
     "torchtitan torch_checkpointing": "step-#/{metadata.pkl,{model,optimizer}_{0,1}.pt}",
     "DeepSpeed pipeline or tensor-parallel": "global_step#/layer_0{0,1}-model_00-model_states.pt",
+    "per-rank FSDP": "checkpoint-#/{pytorch_model_fsdp_rank0.bin,trainer_state.json}",
     "litgpt LLaMA-Adapter": "step-0000#/{lit_model.pth.adapter_v2,model_config.yaml}",
     "Orbax": "#/{_CHECKPOINT_METADATA,items/manifest.ocdbt}",
 }

@@ -47,6 +47,8 @@ def mismatches(checkpoint: Checkpoint) -> list[Mismatch]:
         ]
         if configs.model_type(config) in _UNIFORM and not config.get("pruned_heads"):
             found += _against_other_layers(modules, config)
+    if weights.config_prevails:  # We derived its sizes, so a wrong shape may be our mistake.
+        found = [mismatch for mismatch in found if mismatch.fault == ABSENT]
     # What a lost or cut file held is reported with that file.
     partial = weights.truncated or weights.missing
     by_name = {m.name: m for m in reversed(found) if not (partial and m.fault == ABSENT)}

@@ -26,8 +26,8 @@ def check_structure(checkpoint: Checkpoint, readings: Readings) -> None:
     base = adapter.base if adapter and merges_plainly(adapter.config) else None
     if adapter and base and not (base.truncated or base.missing):
         record_names(readings, "mismatched_tensors", [*misfits(adapter, base)])
-    elif adapter or not weights.loads_by_name:
-        reason = "only a transformers folder, or LoRA over a whole base, has shapes to go by"
+    elif adapter or not (weights.loads_by_name or weights.config_prevails):
+        reason = "only a save with its own config, or LoRA over a whole base, has shapes to go by"
         readings.skip(["mismatched_tensors"], reason)
     else:
         reported = {unwrapped(tensor.name) for tensor in ungathered}

@@ -15,6 +15,7 @@ from hypothesis import strategies as st
 
 from screener.checkpoints.provenance import declared_base
 from screener.core.errors import CorruptError, UnsupportedError
+from screener.measure.faults.shapes import mismatches
 from screener.measure.probe.eligibility import why_not
 from screener.measure.probe.loading import open_model
 from screener.sources.local.directories import local_folder
@@ -302,3 +303,20 @@ def test_a_table_of_many_ranks_keeps_little_of_each_chunk(tmp_path, monkeypatch)
     monkeypatch.setattr("screener.checkpoints.formats.limits.MAX_PICKLE_MEMORY", 400 * count)
     monkeypatch.setattr("screener.checkpoints.formats.dcp_table.MAX_DOCUMENT_BYTES", 0)
     assert open_path(tmp_path).tensors["w"].shape == (count, 4)
+
+
+@pytest.mark.parametrize(
+    "name", [p.name for p in sorted(SAVES.glob("[lmo]*-*")) if "mlx" not in p.name]
+)
+def test_a_whole_save_fits_its_own_config(name):
+    assert mismatches(opened(SAVES / name)) == []
+
+
+def test_a_save_that_lacks_a_tensor_is_critical_with_no_forward_pass(cli, tmp_path):
+    file = weights_folder(copied("litgpt-llama", tmp_path)) / "lit_model.pth"
+    state = torch.load(file)
+    del state.get("model", state)["transformer.h.0.mlp.proj.weight"]
+    torch.save(state, file)
+    (result,) = cli("check", file, "--depth", "sample", "--format", "json").json
+    assert (result["verdict"], result["findings"][0]["rule"]) == ("critical", "config_mismatch")
+    assert "layers.0.mlp.down_proj" in result["findings"][0]["message"]
