@@ -5,8 +5,9 @@ from collections.abc import Collection, Iterable, Sequence
 
 from screener.measure.geometry.correlation import spearman
 from screener.measure.geometry.intervals import spearman_interval
+from screener.ranking.names import LOSS
 from screener.ranking.ordering import why_unfit
-from screener.ranking.standings import LOSS, Agreement, Standing
+from screener.ranking.standings import Agreement, Standing
 
 MIN_CHECKPOINTS = 4
 """The fewest for which the interval is defined."""

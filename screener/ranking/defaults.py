@@ -11,8 +11,9 @@ from screener.judge.judgement import Result
 from screener.measure.metrics import catalog
 from screener.measure.metrics.chat import CHAT
 from screener.measure.metrics.definition import Metric
-from screener.ranking.ordering import MetricOf
-from screener.ranking.standings import GAP, LOSS
+from screener.ranking.names import GAP, LOSS
+from screener.ranking.ordering import Graver, MetricOf, order
+from screener.ranking.standings import Standing
 
 PROSE = "prose"
 
@@ -50,6 +51,26 @@ def default_metrics(results: Sequence[Result], domains: Mapping[str, str | None]
     return lambda result: metric_named(
         LOSS + (chosen.get(result.measurement.location.run_key) or fallback)
     )
+
+
+def default_order(
+    results: Sequence[Result], metric_of: MetricOf, graver: Graver | None = None
+) -> list[Standing]:
+    """Among plain models, chat models are in the list by prose too, so that one list holds all."""
+    chat, prose = metric_named(LOSS + CHAT), metric_named(LOSS + PROSE)
+
+    def by_prose(result: Result) -> Metric:
+        return prose if metric_of(result) == chat else metric_of(result)
+
+    def has_own(result: Result, metric: Metric) -> bool:
+        return metric_of(result) == metric and metric.name in result.measurement.readings.values
+
+    if not any(has_own(result, prose) for result in results):
+        return order(results, metric_of, graver)
+    joined = order(results, by_prose, graver)
+    chatty = [result for result in results if has_own(result, chat)]
+    # One alone would come first, however bad.
+    return joined + order(chatty, chat, graver) if len(chatty) > 1 else joined
 
 
 def _domain_of(run: Sequence[Result], declared: str | None) -> str | None:

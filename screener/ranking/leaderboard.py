@@ -18,14 +18,21 @@ from screener.measure.metrics.definition import Metric
 from screener.measure.recipe import Recipe
 from screener.ranking.agreement import agreement
 from screener.ranking.budget import ORG_BUDGET, Budget, likeliest_first, parse_parameters
-from screener.ranking.defaults import PROSE, default_metrics, implied_metric, metric_named
+from screener.ranking.defaults import (
+    PROSE,
+    default_metrics,
+    default_order,
+    implied_metric,
+    metric_named,
+)
 from screener.ranking.field import Field, Selection, find_field, screen_field
+from screener.ranking.names import GAP, LOSS
 from screener.ranking.notes import notes_on
-from screener.ranking.ordering import Graver, order, why_unfit
+from screener.ranking.ordering import Graver, MetricOf, order, why_unfit
 from screener.ranking.recommendation import Recommendation
 from screener.ranking.scores import Scores
 from screener.ranking.shipping import change_from, recommend
-from screener.ranking.standings import GAP, LOSS, PAST_BUDGET, Leaderboard, Standing
+from screener.ranking.standings import PAST_BUDGET, Leaderboard, Standing, results_of
 from screener.screening.one_off import OneOff, open_one_off
 
 log = logging.getLogger(__name__)
@@ -87,11 +94,12 @@ def build_leaderboard(
         probed = _probe(field, results, metric, gap, allowed, passes) if allowed else {}
         everyone = [*(results | probed).values(), *field.unreadable]
         worse, runs = _stored_views(everyone, first)
+        own: MetricOf = (lambda _: metric) if metric else default_metrics(everyone, {})
         standings = [
             _with_base(standing, passes.base_of(standing.result))
-            for standing in order(everyone, metric or default_metrics(everyone, {}), worse)
+            for standing in default_order(everyone, own, worse)
         ]
-        recommendations = tuple(_recommendations(standings, worse, passes, asked=bool(metric)))
+        recommendations = tuple(_recommendations(standings, own, worse, passes, bool(metric)))
 
     notes = list(notes_on(standings))
     if allowed:
@@ -202,14 +210,13 @@ def _with_base(standing: Standing, base: Result | None) -> Standing:
 
 
 def _recommendations(
-    standings: Sequence[Standing], worse: Graver, passes: _Passes, *, asked: bool
+    standings: Sequence[Standing], own: MetricOf, worse: Graver, passes: _Passes, asked: bool
 ) -> Iterator[Recommendation]:
     runs = defaultdict(list)
-    for standing in standings:
-        runs[standing.result.measurement.location.run_key].append(standing)
+    for result in results_of(standings):
+        runs[result.measurement.location.run_key].append(result)
     for run in runs.values():
-        base, metric = passes.base_of(run[0].result), metric_named(run[0].metric)
-        if found := recommend([s.result for s in run], base, metric, asked=asked, graver=worse):
+        if found := recommend(run, passes.base_of(run[0]), own(run[0]), asked=asked, graver=worse):
             yield found
 
 
@@ -218,7 +225,7 @@ def _scored(
 ) -> tuple[list[Standing], str | None]:
     """With no real scores, any measured loss tests an order that is not itself by a loss."""
     if scores:
-        names = scores.match([standing.result.measurement.location for standing in standings])
+        names = scores.match([result.measurement.location for result in results_of(standings)])
         if unused := sorted(scores.by_checkpoint.keys() - names.values()):
             log.warning(
                 "These have a score but match no one checkpoint here: %s.", name_some(unused)

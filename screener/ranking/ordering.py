@@ -7,11 +7,13 @@ from dataclasses import replace
 from screener.core.order import position_of
 from screener.core.verdicts import Verdict
 from screener.judge.judgement import Result
+from screener.measure.measurement import Measurement
 from screener.measure.metrics import trainer
 from screener.measure.metrics.definition import Metric
 from screener.ranking.comparing import difference, on_common_ground, passages_of
+from screener.ranking.names import GAP
 from screener.ranking.pretraining import BARELY_TRAINED, barely_trained
-from screener.ranking.standings import GAP, Standing
+from screener.ranking.standings import Standing
 
 MetricOf = Callable[[Result], Metric]
 Graver = Mapping[int, Result]
@@ -95,10 +97,16 @@ def _rank(members: list[Standing], metric: Metric) -> list[Standing]:
 
     ranked: list[Standing] = []
     rank = 1
+    firsts: dict[object, Measurement] = {}
     for place, (standing, measurement) in enumerate(contenders, 1):
         # Each is held to the first of the tie above it, or a long gentle slope would all tie.
-        if difference(contenders[rank - 1][1], measurement, name).clear:
-            rank = place
+        # And to the first of its kind there, since errors between unlike models are far larger.
+        described = measurement.description
+        kind = described.tokenizer_family, described.architecture, described.parameters
+        rivals = contenders[rank - 1][1], firsts.get(kind)
+        if any(rival and difference(rival, measurement, name).clear for rival in rivals):
+            rank, firsts = place, {}
+        firsts.setdefault(kind, measurement)
         reading, passages = measurement.readings.values[name], passages_of(measurement, name)
         stderr = reading.stderr
         if passages:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from screener.core.text import name_some
 from screener.judge.judgement import Result
+from screener.ranking.names import LOSS, spelled
 
 
 @dataclass(frozen=True)
@@ -20,11 +21,10 @@ class Change:
     """``gained``, ``lost``, or ``unchanged`` if it is within the noise."""
 
     def __str__(self) -> str:
-        text = self.metric.removeprefix("bits_per_byte_")
-        if text == self.metric or not self.base_value:
+        if not self.metric.startswith(LOSS) or not self.base_value:
             return f"{self.metric} {self.base_value:.3g} to {self.base_value + self.amount:.3g}"
         error = f" ±{self.stderr / self.base_value:.1%}" if self.stderr else ""
-        return f"{text} loss {self.amount / self.base_value:+.1%}{error}"
+        return f"{spelled(self.metric)} {self.amount / self.base_value:+.1%}{error}"
 
 
 class Rival(NamedTuple):
@@ -69,11 +69,11 @@ class Recommendation:
         if self.best is None:
             yield f"Nothing to ship from {self.run}: each one measured is flagged or deleted."
         else:
-            yield f"Best of {self.run}, by {self.metric}: {self._short(self.best)}"
+            yield f"Best of {self.run}, by {spelled(self.metric)}: {self._short(self.best)}"
             if self.tied:
                 yield f"Tied with it: {name_some(map(self._short, self.tied), 8)}."
             if self.in_place_of:
-                yield f"The run does not gain on {self.in_place_of}, so that did not decide."
+                yield f"The run does not improve {spelled(self.in_place_of)}, so that is set aside."
             yield from self._against_base()
             if not self.best.probe:
                 yield "It was not probed. Run `screener check` on it before you ship it."

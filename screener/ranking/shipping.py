@@ -8,9 +8,10 @@ from screener.measure.metrics.chat import CHAT
 from screener.measure.metrics.definition import Metric
 from screener.ranking.comparing import difference, on_common_ground
 from screener.ranking.defaults import PROSE, metric_named
+from screener.ranking.names import LOSS
 from screener.ranking.ordering import Graver, order, run_order, why_unfit
 from screener.ranking.recommendation import Change, Recommendation, Rival
-from screener.ranking.standings import LOSS, Standing
+from screener.ranking.standings import Standing
 
 _QUALITIES = (LOSS, "preference_")
 _HELD_OUT = ("trainer_eval_loss", "trainer_eval_reward")

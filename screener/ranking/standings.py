@@ -1,6 +1,6 @@
 """What ranking yields. Plain data, so that reports can show it without knowing how it was made."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from itertools import groupby
 from typing import Any
@@ -9,8 +9,6 @@ from screener.db.overview import RunHistory
 from screener.judge.judgement import Result
 from screener.ranking.recommendation import Recommendation
 
-LOSS = "bits_per_byte_"
-GAP = "gap_"
 PAST_BUDGET = "not probed: it is past the budget"
 
 
@@ -64,6 +62,11 @@ class Standing:
             "score": self.score,
             "flagged_by_others": self.flagged_by_others,
         }
+
+
+def results_of(standings: Iterable[Standing]) -> list[Result]:
+    """Each once, though a chat model may stand in two lists."""
+    return list({standing.key: standing.result for standing in standings}.values())
 
 
 @dataclass(frozen=True)

@@ -10,12 +10,12 @@ from screener.db.way_back import is_deleted
 from screener.judge.entry import Entry
 from screener.judge.judgement import Result
 from screener.measure.metrics.definition import Metric
-from screener.ranking.defaults import default_metrics, metric_named
+from screener.ranking.defaults import default_metrics, default_order, metric_named
+from screener.ranking.names import GAP, LOSS
 from screener.ranking.notes import notes_on
-from screener.ranking.ordering import order
 from screener.ranking.recommendation import Recommendation
 from screener.ranking.shipping import recommend
-from screener.ranking.standings import GAP, LOSS, Leaderboard
+from screener.ranking.standings import Leaderboard
 
 # Each takes a millisecond or two, for which the store is held.
 _MOST_RESULTS = 500
@@ -36,7 +36,7 @@ def stored_board(
     by_loss = default_metrics(latest, domains)
     probed = any(result.probe for result in latest)
     only_words = domain and not any(LOSS + domain in result.metrics for result in latest)
-    standings = order(latest, by_loss if probed and not only_words else by_gap)
+    standings = default_order(latest, by_loss if probed and not only_words else by_gap)
     metric = standings[0].metric if standings else ""
     return Leaderboard(metric, tuple(standings), notes=tuple(notes_on(standings)))
 

@@ -7,10 +7,17 @@ from typing import Any
 
 from screener.core.verdicts import Verdict
 from screener.measure.metrics import catalog
+from screener.ranking.names import GAP, LOSS, spelled
 from screener.ranking.recommendation import Recommendation
-from screener.ranking.standings import GAP, LOSS, PAST_BUDGET, Agreement, Leaderboard, Standing
+from screener.ranking.standings import PAST_BUDGET, Agreement, Leaderboard, Standing, results_of
 from screener.reports.formats import Format
-from screener.reports.results import csv_columns, flat_row, print_unchecked
+from screener.reports.results import (
+    csv_columns,
+    flat_row,
+    print_legend,
+    print_unchecked,
+    row_for_people,
+)
 from screener.reports.tables import Column, print_json, print_note, print_rows
 
 _CSV_KEYS = (
@@ -67,7 +74,7 @@ def print_leaderboard(board: Leaderboard, output: Format) -> None:
         print_recommendation(recommendation, output)
     for index, note in enumerate(board.notes):
         print_note(note, output, gap=not index)
-    print_unchecked([s.result for s in board.standings if s.rank], output, rules=False)
+    print_unchecked(results_of(s for s in board.standings if s.rank), output, rules=False)
 
 
 def print_recommendation(recommendation: Recommendation, output: Format) -> None:
@@ -101,13 +108,16 @@ def _print_tables(board: Leaderboard, output: Format) -> None:
         for each in board.lists
     ]
     tables.append([standing for standing in board.standings if standing.unranked == PAST_BUDGET])
-    for index, standings in enumerate(filter(None, tables)):
-        if index and output is Format.TABLE:
+    shown: list[Column] = []
+    for standings in filter(None, tables):
+        if shown and output is Format.TABLE:
             print()
-        _print_list(standings, output)
+        shown += _print_list(standings, output)
+    print_legend(shown, output)
 
 
-def _print_list(standings: Sequence[Standing], output: Format) -> None:
+def _print_list(standings: Sequence[Standing], output: Format) -> list[Column]:
+    """Returns the columns that it showed."""
     owners = {standing.result.checkpoint.rpartition("/")[0] for standing in standings}
     prefix = owners.pop() if len(owners) == 1 else ""
     rows = [_row(standing, prefix) for standing in standings]
@@ -130,7 +140,11 @@ def _print_list(standings: Sequence[Standing], output: Format) -> None:
         Column("score", number=".3f"),
         Column("verdict"),
     ]
-    what = "not probed, so not ranked" if standings[0].unranked == PAST_BUDGET else f"by {metric}"
+    what = (
+        "not probed, so not ranked"
+        if standings[0].unranked == PAST_BUDGET
+        else f"by {spelled(metric)}"
+    )
     title = f"In {prefix}, {what}" if prefix else what[0].upper() + what[1:]
     if family := standings[0].group:
         title += f", tokenizer family {family[:8]}"
@@ -138,6 +152,7 @@ def _print_list(standings: Sequence[Standing], output: Format) -> None:
         columns.append(Column("probed"))
     filled = [column for column in columns if column.key != metric and _has_values(column, rows)]
     print_rows(rows, filled, output, title=title)
+    return filled
 
 
 def _has_values(column: Column, rows: Sequence[dict[str, Any]]) -> bool:
@@ -147,7 +162,7 @@ def _has_values(column: Column, rows: Sequence[dict[str, Any]]) -> bool:
 
 def _row(standing: Standing, prefix: str) -> dict[str, Any]:
     name = standing.result.checkpoint
-    return (flat_row(standing.result) | standing.to_json()) | {
+    return (standing.to_json() | row_for_people(standing.result)) | {
         "place": standing.rank and f"{'=' if standing.tied else ''}{standing.rank}",
         "probed": "yes" if standing.probed else "no",
         "checkpoint": name.removeprefix(f"{prefix}/") if prefix else name,

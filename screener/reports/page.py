@@ -14,8 +14,9 @@ from screener.db.database import Database
 from screener.db.overview import MAX_CHARTED_RUNS, RunHistory, overview
 from screener.db.results import Run
 from screener.judge.entry import Entry
+from screener.ranking.names import spelled
 from screener.ranking.recommendation import Recommendation
-from screener.ranking.standings import Leaderboard
+from screener.ranking.standings import Leaderboard, results_of
 from screener.ranking.stored import stored_board, stored_recommendation
 from screener.reports import charts
 from screener.reports.diff import diff_view
@@ -37,7 +38,7 @@ class _RunCard(NamedTuple):
 
 
 def render_leaderboard(board: Leaderboard) -> str:
-    results = [standing.result for standing in board.standings]
+    results = results_of(board.standings)
     flagged = [Trouble.of_result(result) for result in results if result.verdict is not Verdict.OK]
     advice = {each.run: each for each in board.recommendations}
     is_cut = len(board.runs) == MAX_CHARTED_RUNS
@@ -127,9 +128,10 @@ def _card(charted: RunHistory, recommendation: Recommendation | None) -> _RunCar
 
 
 def _board_view(board: Leaderboard) -> dict[str, Any]:
-    results = [standing.result for standing in board.standings]
+    results = results_of(board.standings)
     return {
         "board": board,
+        "spelled": spelled,
         "worst_first": _WORST_FIRST,
         "histograms": [r for r in results if any(r.measurement.description.cosine_histogram)],
         "widths": charts.epsilon_against_width(results),

@@ -12,6 +12,7 @@ from screener.core.verdicts import Severity, Verdict
 from screener.judge.judgement import Result
 from screener.judge.summary import in_plain_words, was_run
 from screener.measure.metrics import catalog
+from screener.measure.metrics.chat import NO_TEMPLATE
 from screener.reports.formats import Format
 from screener.reports.tables import Column, print_json, print_note, print_rows
 
@@ -26,9 +27,11 @@ _ALONE = "no earlier checkpoint, and no base"
 # By a heading's last word.
 _MEANINGS = {
     "bpb": "bpb: loss in bits per byte; lower is better.",
+    "±": "±: the error; = marks a tie.",
     "sees": "sees: the smallest change in it that would show.",
     "disp.": "disp.: how far apart the hidden states lie.",
     "ε": "ε: how much the token vectors overlap.",
+    "class": "class: a paper's name for that ε, and not a grade.",
     "gap": "gap: how far a domain's tokens stand apart.",
     "cap.": "cap.: the directions that the vectors have room for.",
 }
@@ -52,15 +55,19 @@ def print_results(results: Sequence[Result], output: Format, domain: str | None 
 def print_table(results: Sequence[Result], output: Format, domain: str | None = None) -> None:
     """Whether each works and why, beside its figures, and then what those mean."""
     figures = _metric_columns(results, domain)
-    rows = [_for_people(result) | {"why": in_plain_words(result)} for result in results]
+    rows = [row_for_people(result) | {"why": in_plain_words(result)} for result in results]
     columns = [Column("checkpoint"), Column("verdict"), *figures]
     print_rows(rows, columns, output, caption=Column("why", "does it work?"))
-    meanings = (_MEANINGS.get(column.heading.split()[-1]) for column in figures)
+    print_legend(figures, output)
+
+
+def print_legend(columns: Sequence[Column], output: Format) -> None:
+    meanings = dict.fromkeys(_MEANINGS.get(column.heading.split()[-1]) for column in columns)
     if legend := " ".join(filter(None, meanings)):
         print_note(legend, output, style="dim", gap=True)
 
 
-def _for_people(result: Result) -> dict[str, Any]:
+def row_for_people(result: Result) -> dict[str, Any]:
     unchecked = result.verdict is Verdict.OK and not was_run(result)
     return flat_row(result) | ({"verdict": "unchecked"} if unchecked else {})
 
@@ -74,7 +81,7 @@ def print_history(results: Sequence[Result], output: Format, domain: str | None 
     for result in results:
         runs[result.measurement.location.run_key].append(result)
     for index, run in enumerate(runs.values()):
-        rows = [_for_people(result) | {"checkpoint": _within_run(result)} for result in run]
+        rows = [row_for_people(result) | {"checkpoint": _within_run(result)} for result in run]
         columns = [Column("checkpoint"), Column("depth"), Column("verdict")]
         columns += [c for c in _metric_columns(run, domain) if c.key not in _CLASS_KEYS]
         if index and output is Format.TABLE:
@@ -162,9 +169,19 @@ def unchecked_notes(results: Sequence[Result], *, rules: bool) -> list[str]:
     for result in readable:
         for note in _notes_on(result, rules):
             notes[note].append(result.checkpoint)
-    return [
+    return _probe_notes(readable) + [
         note if len(names) == len(readable) else f"{note} [{name_some(names, 3)}]"
         for note, names in notes.items()
+    ]
+
+
+def _probe_notes(results: Sequence[Result]) -> list[str]:
+    counts = defaultdict(set)
+    for probe in filter(None, (result.probe for result in results)):
+        counts["on {device}, in {precision}".format(**probe)].add(probe["tokens"])
+    return [
+        f"Probed {' to '.join(f'{n:,}' for n in sorted({min(each), max(each)}))} tokens {how}."
+        for how, each in counts.items()
     ]
 
 
@@ -172,14 +189,12 @@ def _notes_on(result: Result, rules: bool) -> list[str]:
     notes = []
     if blind_spot := _BLIND_SPOTS.get(result.depth):
         notes.append(f"{blind_spot} are unchecked.")
-    if probe := result.probe:
-        notes.append("Probed {tokens:,} tokens on {device}, in {precision}.".format(**probe))
     by_reason, undecided = defaultdict(list), defaultdict(list)
     for name, reason in result.unchecked.items():
         metric = catalog.lookup(name)
         if (
             metric
-            and not reason.startswith(("needs depth", "does not apply"))
+            and not reason.startswith(("needs depth", "does not apply", NO_TEMPLATE))
             and "capacity" not in name
         ):
             by_reason[reason].append(name)

@@ -5,7 +5,7 @@ import pytest
 from screener.core.errors import UsageError
 from screener.core.verdicts import Verdict
 from screener.ranking.budget import Budget, likeliest_first, parse_parameters
-from screener.ranking.defaults import default_metrics, implied_metric
+from screener.ranking.defaults import default_metrics, default_order, implied_metric
 from screener.ranking.notes import notes_on
 from screener.ranking.ordering import order
 from screener.ranking.standings import Standing
@@ -22,6 +22,13 @@ def test_pairing_parts_a_small_steady_difference_and_ties_a_larger_unsteady_one(
     steady, unsteady = probed(1, run="b", prose=1.005), probed(1, run="b", prose=1.02, wobble=0.1)
     assert places(order([steady, best], PROSE)) == [("best", 1), ("b", 2)]
     assert places(order([unsteady, best], PROSE)) == [("best", 1), ("b", 1)]
+
+
+def test_a_tie_with_an_unlike_model_does_not_join_tunes_that_clearly_differ():
+    other = probed(1, run="other", prose=1, wobble=0.3)
+    tunes = [probed(1, prose=1.01), probed(2, prose=1.05)]
+    assert [standing.rank for standing in order([other, tunes[1]], PROSE)] == [1, 1]
+    assert [standing.rank for standing in order([other, *tunes], PROSE)] == [1, 1, 3]
 
 
 def test_a_model_that_read_only_the_easy_passages_gains_nothing_by_it():
@@ -53,6 +60,20 @@ def test_each_run_is_ranked_on_its_own_kind_of_text():
         ("legal", "law", 1),
         ("coder", "code", 1),
     }
+
+
+def test_a_mixed_set_gets_one_list_of_all_and_one_of_its_chat_models_if_there_are_several():
+    def listed(*results):
+        standings = default_order(results, default_metrics(results, {}))
+        return [(s.metric.removeprefix("bits_per_byte_"), s.result.run, s.rank) for s in standings]
+
+    plain = probed(1, run="plain", prose=1.1)
+    good, poor = probed(1, run="good", prose=1.2, chat=0.3), probed(1, run="poor", prose=1, chat=2)
+    by_chat = [("chat", "good", 1), ("chat", "poor", 2)]
+    assert listed(good, poor) == by_chat
+    assert listed(plain, good) == [("prose", "plain", 1), ("prose", "good", 2)]
+    by_prose = [("prose", "poor", 1), ("prose", "plain", 2), ("prose", "good", 3)]
+    assert listed(plain, good, poor) == by_prose + by_chat
 
 
 @pytest.mark.parametrize(

@@ -143,11 +143,12 @@ def test_an_org_is_read_whole_and_then_probed_within_the_budget(cli, hub):
     few = cli(*arguments, f"{2.5 * size / 1000}K")
     ranked, apart = (table.splitlines() for table in few.out.split("\n\n")[:2])
     assert (ranked[0], apart[0]) == (
-        "In lab, by bits_per_byte_prose",
+        "In lab, by prose loss",
         "In lab, not probed, so not ranked",
     )
     assert {"bpb", "gap", "ε"} <= set(ranked[1].split())
     assert [line.split()[0] for line in apart[3:]] == ["tune-0", "tune-1"]
+    assert {line.split()[-1] for line in apart[3:]} == {"unchecked"}
     assert "Probed 2 of 4, within a --budget of" in few.out
 
     rows = [row for row in cli(*arguments, "all", *JSON).json if row["probed"]]
@@ -173,7 +174,7 @@ def test_rank_and_history_name_the_same_step_until_it_is_deleted(cli, run):
         "rules: [{name: nan, when: now.nonfinite_values > 0, severity: critical, message: NaN}]"
     )
     options = ("--domain", "code", "--policy", "lenient.yaml")
-    best = "Best of sft, by bits_per_byte_code: checkpoint-2"
+    best = "Best of sft, by code loss: checkpoint-2"
     assert best in cli("rank", "sft", *options).out
     assert best in cli("history", "sft").out
     rows = cli("rank", "sft", *options, *JSON).json

@@ -17,7 +17,7 @@ def test_the_best_step_comes_with_its_ties_and_what_it_gained_and_lost():
     levels = {10: 0.95, 20: 0.9, 30: 0.901, 40: 0.93}
     run = [probed(step, prose=level, code=1.04, math=1.001) for step, level in levels.items()]
     assert recommend(run, BASE, PROSE).sentences == [
-        "Best of sft, by bits_per_byte_prose: checkpoint-20",
+        "Best of sft, by prose loss: checkpoint-20",
         "Tied with it: checkpoint-30.",
         "Its base is base/checkpoint-0.",
         "Gained: prose loss -10.0% ±0.0%.",
@@ -73,7 +73,7 @@ def test_a_tune_for_other_text_is_judged_by_what_it_is_for(base, log, asked, met
     ]
     advice = recommend(run, base, PROSE, asked=asked)
     assert (advice.metric, advice.best.step) == (metric, step)
-    assert ("does not gain on bits_per_byte_prose" in advice.sentences[1]) != asked
+    assert ("does not improve prose loss" in advice.sentences[1]) != asked
 
 
 def test_geometry_is_no_ground_for_advice_and_nor_is_one_checkpoint():
