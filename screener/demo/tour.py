@@ -1,6 +1,7 @@
 """Watches the run with the real daemon, then shows the table, the incident and the pages."""
 
 import os
+import shlex
 import shutil
 from concurrent.futures import wait
 from contextlib import chdir, closing
@@ -61,6 +62,7 @@ def give_tour(model: str, folder: Path) -> None:
             print(path.as_uri())
     _heading("Next, your own runs: `screener watch --dir RUNS --listen 9184`")
     size = sum(file.stat().st_size for file in folder.rglob("*"))
+    print(f"To try the commands above, first `cd {shlex.quote(str(folder))}`.")
     print(f"{folder} holds {size / 1e9:.1f} GB, and can be deleted.")
 
 

@@ -5,7 +5,7 @@ import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import asdict
+from dataclasses import astuple
 from typing import Any
 
 from screener.diffing.changes import Diff
@@ -29,12 +29,11 @@ _LEGEND = {
 _LAYERS_ACROSS = 40
 _SETTINGS = [Column("key", "setting"), Column("a", "A"), Column("b", "B")]
 _LOSSES = [
-    Column("domain", "bits per byte"),
+    Column("domain", "bits/byte"),
     Column("a", "A", ".3f"),
     Column("b", "B", ".3f"),
-    Column("value", "change", "+.4f"),
-    Column("stderr", "±", ".4f"),
-    Column("relative", "of A", "+.2%"),
+    Column("relative", "change", "+.2%"),
+    Column("stderr", "±", ".2%"),
 ]
 
 Change = float | None
@@ -100,7 +99,7 @@ def print_caveats(diff: Diff, objections: Sequence[str] | None, output: Format) 
 
 
 def _summary(diff: Diff) -> list[str]:
-    lines = [] if diff.settings else ["No setting that both state differs."]
+    lines = [] if diff.settings else ["The settings that both give are the same."]
     if changes := [t.relative_change for t in diff.tensors if t.relative_change is not None]:
         top = diff.tensors[0]
         most = f", {top.name} most: by {_percent(changes[0])}" if changes[0] else ""
@@ -120,8 +119,8 @@ def _tables(diff: Diff) -> list[tuple[list[Column], list[Row]]]:
     losses: list[Row] = []
     for domain, change in diff.loss_change.items():
         a, b = (each.metrics[f"bits_per_byte_{domain}"] for each in (diff.a, diff.b))
-        relative = change.value / a if a else None
-        losses.append({"domain": domain, "a": a, "b": b, "relative": relative, **asdict(change)})
+        relative, stderr = (x / a if a else None for x in astuple(change))
+        losses.append({"domain": domain, "a": a, "b": b, "relative": relative, "stderr": stderr})
     return [table for table in ((_SETTINGS, settings), (_LOSSES, losses)) if table[1]]
 
 

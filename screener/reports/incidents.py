@@ -37,7 +37,7 @@ def print_incidents(rows: Sequence[Row], backlog: Sequence[Backlog], output: For
     if output is not Format.TABLE:
         print_rows(rows, _FULL, output)
     elif rows:
-        print_rows([{**row, "opened": row["opened_at"][:10]} for row in rows], _BRIEF, output)
+        print_rows([_in_brief(row) for row in rows], _BRIEF, output)
         for row in rows:
             if row["state"] == "open":
                 _print_details(row)
@@ -63,6 +63,11 @@ def print_dossier(dossier: Dossier, output: Format) -> None:
             print_note(f"{purpose}:", output, gap=not index)
             # Never wrapped or escaped, so that it can be pasted.
             print(f"{'' if output is Format.TABLE else chr(10)}    {printable(line)}")
+
+
+def _in_brief(row: Row) -> Row:
+    state = "accepted" if row["accepted"] and row["state"] != "open" else row["state"]
+    return {**row, "opened": row["opened_at"][:10], "state": state}
 
 
 def _print_details(row: Row) -> None:

@@ -63,6 +63,7 @@ def test_an_accepted_change_is_the_new_level_until_that_is_taken_back(
     write_checkpoint(RUN, 40, scale=4)
     cli("watch", "--once")
     assert query("SELECT DISTINCT verdict FROM checkpoints") == [("ok",)]
+    assert "accepted" in cli("alerts").out
     paste(cli, monkeypatch, "--unaccept")
     cli("watch", "--once")
     paste(cli, monkeypatch, "--accept")

@@ -11,6 +11,7 @@ import pytest
 
 from screener.alerts.incidents import set_condition, update_run
 from screener.alerts.routing import Route
+from screener.core.verdicts import Verdict
 from screener.daemon.pages import page_at
 from screener.db import incidents, judgements, overview, passages, watched
 from screener.db.database import Database
@@ -19,9 +20,12 @@ from screener.judge.entry import BaseRef
 from screener.judge.fold import Criteria
 from screener.measure.measurement import Description
 from screener.measure.probe.reference import load_reference, passages_by_id
+from screener.ranking.ordering import order
+from screener.ranking.standings import Leaderboard
 from screener.reports.axes import linear_axis
 from screener.reports.dossier import read_dossier
-from screener.reports.page import render_incident, render_store
+from screener.reports.page import render_incident, render_leaderboard, render_store
+from tests.ranking.losses import PROSE, probed
 from tests.support import ledgers
 from tests.support.browser import DESK
 from tests.support.measurements import START, measured
@@ -214,9 +218,9 @@ def test_a_run_gets_a_sortable_table_its_trainers_curves_and_what_to_ship(databa
     page = visit(render_store(database, ["sft"]))
     assert "checkpoint-100" in page.locator(".ship b").inner_text()
     assert column(page, ".run figcaption", "b")[:2] == ["Prose loss", "Trainer loss"]
-    for heading, order in [("Checkpoint", [90, 100, 110]), ("prose loss", [100, 110, 90])]:
+    for heading, steps in [("Checkpoint", [90, 100, 110]), ("prose loss", [100, 110, 90])]:
         page.locator(".checkpoints").get_by_role("button", name=heading).click()
-        assert column(page, ".checkpoints") == [f"checkpoint-{step}" for step in order]
+        assert column(page, ".checkpoints") == [f"checkpoint-{step}" for step in steps]
 
 
 def test_an_empty_store_says_what_is_watched_and_what_to_do(database, visit):
@@ -313,3 +317,15 @@ def test_a_public_port_serves_built_in_passages_but_not_the_users_own(database, 
 
     assert built_in[:40] in page
     assert (texts["own"] in page, "`screener alerts 1`" in page) == (not public, public)
+
+
+def test_a_phone_shows_what_a_leaderboard_is_ordered_by_without_scrolling(visit):
+    results = [
+        probed(1, run="an-org/a-long-name", prose=1),
+        probed(2, prose=1.1, wobble=0.1),
+        probed(3, prose=3, verdict=Verdict.CRITICAL),
+    ]
+    page = visit(render_leaderboard(Leaderboard(PROSE.name, tuple(order(results, PROSE)))))
+    heading = page.locator(".leaderboard th", has_text="prose loss").bounding_box()
+    frame = page.locator(".scroll").first.bounding_box()
+    assert heading["x"] + heading["width"] <= frame["x"] + frame["width"] + 8  # Its padding.
