@@ -121,8 +121,8 @@ rules:
       {now.context_gain:+.2f} nats a token on {evidence.context_gain}, its best domain.
     causes: Scrambled weights, the wrong tokenizer or config, or training that diverged.
     advice: >-
-      Pass --base to find what changed. If it was made for text unlike English, maths and code,
-      pass some with --reference-text.
+      Compare it with its base, by screener diff. If it was made for text unlike English, maths and
+      code, pass some with --reference-text.
 
   - name: overconfident
     severity: warning

@@ -43,6 +43,8 @@ def _with_no_fault(result: Result) -> str:
         return "Runs, and no fault was found."
     if gain < _LEAST_CONTEXT_GAIN:
         return "Runs, but has learnt little: context hardly helps it to predict text."
+    if result.findings:  # Such as that it never ends its turn, which only a base model may do.
+        return f"Works on plain text, with a notice. {result.findings[0].headline}."
     odds = f"{math.exp(gain):,.{0 if gain > 2 else 1}f}"
     return f"Works: no fault found, and context makes the right next token {odds}× as likely."
 

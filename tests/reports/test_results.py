@@ -25,11 +25,8 @@ def result(*findings, step=100, undecided=None, **given):
 @pytest.mark.parametrize(
     ("judged", "verdict", "sentence"),
     [
-        (
-            result(NOTICE, **RAN),
-            "ok",
-            "Works: no fault found, and context makes the right next token 20×",
-        ),
+        (result(**RAN), "ok", "Works: no fault found, and context makes the right next token 20×"),
+        (result(NOTICE, **RAN), "ok", "Works on plain text, with a notice. Tensor names hold"),
         (result(**RAN | {"context_gain": 0.02}), "ok", "Runs, but has learnt little"),
         (
             result(FORGETTING, NOTICE, **RAN),
