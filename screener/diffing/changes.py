@@ -20,6 +20,8 @@ class TensorChange:
     name: str
     relative_change: float | None
     """‖B − A‖ / ‖A‖. None if the two could not be compared."""
+    patterned: bool = False
+    """Whether its rows changed alike, as in a tune. Each row's rounding is its own."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +63,9 @@ class Diff:
         """The object that ``--format json`` prints."""
         return {
             "settings": [asdict(setting) for setting in self.settings],
-            "tensors": [asdict(tensor) for tensor in self.tensors],
+            "tensors": [
+                {"name": t.name, "relative_change": t.relative_change} for t in self.tensors
+            ],
             "loss_change": {domain: asdict(change) for domain, change in self.loss_change.items()},
             "kl": self.kl,
             "top1_agreement": self.top1_agreement,

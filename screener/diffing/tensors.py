@@ -27,6 +27,9 @@ Tensors = dict[str, Tensor]
 _CHUNK = 1 << 18  # Elements. Two chunks and their difference stay in the processor's cache.
 _REMOTE_CHUNK = 1 << 23
 _MOST_THREADS = 8
+_LIKENESS_ROWS, _LIKENESS_COLUMNS = 64, 1024
+# Rounding public models to 4 or 8 bits gave 0.0002 at most, and a LoRA of rank 64 at least 0.03.
+_PATTERNED = 0.005
 # Some releases save these and others do not. A model makes them anew when it is loaded.
 _BUFFER = re.compile(r"(masked_bias|mask|\.(attn|attention)\.bias|inv_freq|position_ids)$")
 _SYNONYMS = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
@@ -48,11 +51,15 @@ def compare_tensors(
         found = dict(zip(pairs, pool.map(lambda p: _change(*p), pairs.values()), strict=True))
     found |= dict.fromkeys(ours, "only in A") | dict.fromkeys(theirs, "only in B")
 
+    # GPTQ and its like round with an eye to the inputs, which all rows share.
+    solved = any("quantization_config" in each.config for each in (a, b))
     changes, failed = [], defaultdict(list)
     for name, outcome in found.items():
-        changes.append(TensorChange(name, None if isinstance(outcome, str) else outcome))
         if isinstance(outcome, str):
+            changes.append(TensorChange(name, None))
             failed[outcome].append(name)
+        else:
+            changes.append(TensorChange(name, outcome[0], outcome[1] > _PATTERNED and not solved))
     changes.sort(key=lambda each: (each.relative_change is None, -(each.relative_change or 0)))
     return changes, {name_some(names, 3): why for why, names in failed.items()}
 
@@ -133,12 +140,12 @@ class _Part(View):
         return self.inner.read_spans([(a + self._offset, b + self._offset) for a, b in spans])
 
 
-def _change(a: Tensor, b: Tensor) -> float | str:
-    """Or why there is none. A matrix that has gained rows is compared on those that both have."""
+def _change(a: Tensor, b: Tensor) -> tuple[float, float] | str:
+    """With its ``_likeness``, or why there is none. Rows that only one of them has are left out."""
     if a.shape != b.shape and not (len(a.shape) == 2 and a.shape[1:] == b.shape[1:]):
         return "the shapes differ"
     size, step = min(a.size, b.size), _REMOTE_CHUNK if a.remote or b.remote else _CHUNK
-    moved = norm = 0.0
+    moved = norm = likeness = 0.0
     for start in range(0, size, step):
         before, after = (each.read(start, min(start + step, size)) for each in (a, b))
         if not (a.is_float and b.is_float):
@@ -147,8 +154,20 @@ def _change(a: Tensor, b: Tensor) -> float | str:
             continue
         with np.errstate(all="ignore"):
             before = before.astype(np.float32, copy=False)
-            moved = math.hypot(moved, row_norms((after - before)[None].astype("f4", copy=False))[0])
+            change = (after - before).astype(np.float32, copy=False)
+            if not start and len(a.shape) > 1:
+                likeness = _likeness(change, a.shape[-1])
+            moved = math.hypot(moved, row_norms(change[None])[0])
             norm = math.hypot(norm, row_norms(before[None])[0])
     if not math.isfinite(moved):
         return "the values are not finite"
-    return moved / norm if norm else float(moved > 0)
+    return moved / norm if norm else float(moved > 0), likeness
+
+
+def _likeness(change: NDArray[np.float32], width: int) -> float:
+    """The mean squared cosine between the first rows' signs, less what chance gives."""
+    rows = min(len(change) // width, _LIKENESS_ROWS)
+    signs = np.sign(change[: rows * width].reshape(rows, width)[:, :_LIKENESS_COLUMNS])
+    chance, pairs = np.abs(signs) @ np.abs(signs).T, np.triu_indices(rows, 1)
+    most = np.outer(chance.diagonal(), chance.diagonal())[pairs].sum()
+    return float(((signs @ signs.T) ** 2 - chance)[pairs].sum() / most) if most else 0.0

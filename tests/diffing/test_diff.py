@@ -243,6 +243,8 @@ def test_added_rows_are_left_out_of_the_comparison(a, b):
         ({"kl": 0.04}, "KL is 0.04"),
         ({"kl": 0.001, "tensors": [TensorChange(DOWN, 1.4)]}, None),
         ({"kl": 0.02, "tensors": [TensorChange(DOWN, 1.4)]}, "more than rounding"),
+        ({"kl": 0.02, "tensors": [TensorChange(DOWN, 0.01, patterned=True)]}, "more than rounding"),
+        ({"kl": 0.02, "tensors": [TensorChange(DOWN, 0.002, patterned=True)]}, None),
         ({"kl": 0.01, "top1_agreement": 0.01}, "top-1 agreement"),  # Two untrained models.
         ({"tensors": [TensorChange("visual.patch.weight", 2)]}, "text cannot show"),
         ({"settings": [SettingChange("rope_theta", 10_000, 11_000)]}, "differ: rope_theta"),
@@ -255,8 +257,21 @@ def test_the_gate(copied, changes, objection):
     assert [objection in each for each in objections] == ([True] if objection else [])
 
 
-def test_only_a_critical_finding_that_is_new_fails_the_gate(copied):
-    broken = replace(copied.b, findings=(Finding("wrapper_prefix", Severity.CRITICAL, ""),))
+def test_a_tune_is_told_from_rounding(a, b):
+    torch.manual_seed(0)
+    up, update = DOWN.replace("down", "up"), torch.randn(32, 8) @ torch.randn(8, 64) / 1000
+    shutil.copytree(a, b)
+    rewrite(b, lambda t: t | {DOWN: t[DOWN] + update, up: t[up].round(decimals=2)})
+    changed = {t.name: t.patterned for t in tensors_of(a, b) if t.relative_change}
+    assert changed == {DOWN: True, up: False}
+
+
+@pytest.mark.parametrize(
+    ("rule", "severity"),
+    [("wrapper_prefix", Severity.CRITICAL), ("untrained_tokens", Severity.WARNING)],
+)
+def test_only_a_finding_that_is_new_fails_the_gate(copied, rule, severity):
+    broken = replace(copied.b, findings=(Finding(rule, severity, ""),))
     assert not replace(copied, b=broken).same
     assert replace(copied, a=broken, b=broken).same
 
