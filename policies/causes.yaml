@@ -37,8 +37,10 @@ rules:
 
   - name: settings_broke_model
     severity: critical
+    # A new structure is cleared by any sound step that had it.
     when: >-
-      now.changed_arithmetic > 0
+      (now.changed_arithmetic > 0 OR now.changed_structure > 0 AND now.body_moved IS NULL
+          AND NOT coalesce(now.outlying_change > 0, false))
         AND now.bits_per_byte_prose > params.ruin_ratio * best.bits_per_byte_prose
       OR now.changed_settings > 0 AND coalesce(now.body_moved_from_base < 0.005, false)
         AND now.outlying_change = 0
@@ -81,7 +83,7 @@ rules:
     when: >-
       now.rearranged_tensors > 0
       AND NOT coalesce(now.bits_per_byte_prose / best.bits_per_byte_prose BETWEEN 0.9998 AND 1.0002, false)
-    message: "Weights are scrambled: values have changed places, for {evidence.rearranged_tensors}."
+    message: "Weights are scrambled: values have changed places, and {evidence.rearranged_tensors}."
     causes: >-
       A converter permuted, transposed or misnamed them. For Q and K, it is the other rotary order.
     advice: Convert the checkpoint again, and check how these tensors are mapped.
@@ -158,7 +160,7 @@ rules:
   - name: fresh_tensors
     severity: warning
     when: now.fresh_tensors > 0
-    message: "Weights are still random, in a model that is otherwise trained: {evidence.fresh_tensors}."
+    message: "Weights are as first initialised, in a model that is otherwise trained: {evidence.fresh_tensors}."
     causes: They were missing or misnamed when the model was loaded, and so were drawn afresh.
     advice: Look in the loading log for weights that were newly initialised.
 

@@ -208,10 +208,13 @@ rules:
       Train longer or faster. To measure what it gained on its task, pass --domain and
       --reference-text with held-out text. If a small gain is enough, lower the param adaptation_target.
 
+  # These two leave out a model that has gained or lost layers or experts, and its norm with them.
   - name: weights_diverged
     severity: critical
     when: now.body_norm > params.growth_ratio * coalesce(previous.body_norm, base.body_norm)
       AND NOT coalesce(now.bits_per_byte_prose < best.bits_per_byte_prose, false)
+      AND NOT coalesce(now.parameters <> coalesce(previous.parameters, base.parameters)
+        AND coalesce(now.body_moved, now.body_moved_from_base) IS NULL, false)
     unless: [wild_values]
     message: "The weights have blown up: their norm has jumped to {now.body_norm:.4g}."
     causes: Training diverged, from too high a learning rate or unclipped gradients.
@@ -223,6 +226,8 @@ rules:
       (now.body_norm < params.shrink_ratio * coalesce(previous.body_norm, base.body_norm)
         OR now.body_norm < params.shrink_from_peak_ratio * peak.body_norm)
       AND NOT coalesce(now.bits_per_byte_prose < best.bits_per_byte_prose, false)
+      AND NOT coalesce(now.parameters <> coalesce(previous.parameters, base.parameters)
+        AND coalesce(now.body_moved, now.body_moved_from_base) IS NULL, false)
     message: >-
       The weights are shrinking: their norm is {now.body_norm:.4g}, from a peak of {peak.body_norm:.4g}.
     causes: Weight decay is too strong for the learning rate, or gradients have stopped arriving.

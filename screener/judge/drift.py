@@ -14,6 +14,10 @@ from screener.measure.readings import Reading
 _SHAPE = re.compile(
     r".*_size|num_hidden_layers|max_.*|n_(ctx|inner)|.*layer_types|tie_word_embeddings"
 )
+# These may be meant, and are not flagged. But if the model is ruined, they are the likely cause.
+_STRUCTURE = re.compile(
+    r"model_type|num_hidden_layers|intermediate_size|num_(local_)?experts|.*bias|rope_.*"
+)
 # The keys that are known to enter the arithmetic. Any other draws only a notice.
 _ARITHMETIC = re.compile(
     r"rope_.*|partial_rotary_factor|.*_eps(ilon)?|hidden_act(ivation)?|activation_function"
@@ -21,6 +25,7 @@ _ARITHMETIC = re.compile(
     r"|use_parallel_residual|num_experts_per_tok|norm_topk_prob|scale_.*|.*_scal(e|ar|ing_factor)"
     r"|clip_qkv|alibi|do_layer_norm_before"
 )
+_HEAD_DROPPED = ("tie_word_embeddings", False, True)
 _SPLITTING = re.compile(r"tokenizer\.(vocabulary|merges|normalizer|pre_tokenizer|dropout|id of .*)")
 # These shape a conversation, and so cannot be to blame for the loss on prose.
 _TURNS = re.compile(r"chat_template|generation\.eos_token_id|tokenizer\.(eos_token|id of .*)")
@@ -35,20 +40,22 @@ def drift(now: Measurement, sources: Sequence[Measurement]) -> dict[str, Reading
     ours = now.description.settings
     for source in sources:
         theirs = source.description.settings
-        if ours and theirs and ours.get("model_type") == theirs.get("model_type"):
-            for metric, changed in _sort(theirs, ours).items():
+        # A sketch's key stands for the names and shapes of the matrices, or for the tokens' ids.
+        shared = now.signature.sketches.keys() & source.signature.sketches.keys()
+        alike = {key.partition(":")[0] for key in shared}
+        related = "body" in alike or ours.get("model_type") == theirs.get("model_type")
+        if ours and theirs and related:
+            for metric, changed in _sort(theirs, ours, "input_rows" in alike).items():
                 if metric not in found or not found[metric].value:
                     found[metric] = _reading(changed, source)
     return found
 
 
-def _sort(theirs: Behaviour, ours: Behaviour) -> dict[str, list[_Difference]]:
+def _sort(theirs: Behaviour, ours: Behaviour, same_ids: bool) -> dict[str, list[_Difference]]:
     changed = [each for each in differences(theirs, ours) if not _IDLE.fullmatch(each[0])]
     keys = {key for key, _, _ in changed}
-    stretched = "max_position_embeddings" in keys or (
-        ours.get("rope_scaling") and not theirs.get("rope_scaling")
-    )
-    resized = "vocab_size" in keys
+    longer = _exceeds(ours.get("max_position_embeddings"), theirs.get("max_position_embeddings"))
+    stretched = longer or (ours.get("rope_scaling") and not theirs.get("rope_scaling"))
     arithmetic = [
         each
         for each in changed
@@ -56,18 +63,33 @@ def _sort(theirs: Behaviour, ours: Behaviour) -> dict[str, list[_Difference]]:
         and not (stretched and each[0].startswith(("rope_", "sliding_window")))
     ]
     # A vocabulary that was extended or replaced on purpose comes with another number of rows.
-    splitting = [] if resized else [each for each in changed if _SPLITTING.fullmatch(each[0])]
+    rebuilt = {"vocab_size", "tokenizer.vocabulary"} <= keys and not same_ids
+    splitting = [] if rebuilt else [each for each in changed if _spoils_splitting(each, ours)]
+    structure = [c for c in changed if _STRUCTURE.fullmatch(c[0]) or c == _HEAD_DROPPED]
     return {
         "changed_settings": [
-            c for c in changed if not (_SHAPE.fullmatch(c[0]) or _TURNS.fullmatch(c[0]))
+            c
+            for c in changed
+            if c in structure or not (_SHAPE.fullmatch(c[0]) or _TURNS.fullmatch(c[0]))
         ],
+        "changed_structure": structure,
         "changed_arithmetic": arithmetic,
         "changed_tokenizer": splitting,
         "changed_token_ids": [each for each in splitting if each[0] == "tokenizer.vocabulary"],
         "changed_ending": [each for each in changed if _spoils_ending(each, theirs, keys)],
         "changed_template": [c for c in changed if c[0] == "chat_template" and all(c[1:])],
-        "lost_rows": [c for c in changed if c[0] == "vocab_size" and _shrank(*c[1:])],
+        "lost_rows": [c for c in changed if c[0] == "vocab_size" and _exceeds(*c[1:])],
     }
+
+
+def _spoils_splitting(change: _Difference, ours: Behaviour) -> bool:
+    """A library may add the start token on saving, and a chat template may write it instead."""
+    key, old, new = change
+    if key != "tokenizer.wrapping":
+        return bool(_SPLITTING.fullmatch(key))
+    ends_every_text = old.endswith("$A") and not new.endswith("$A")
+    lost_start = new.startswith("$A") and not old.startswith("$A")
+    return bool(ends_every_text or (lost_start and not ours.get("chat_template")))
 
 
 def _spoils_ending(change: _Difference, theirs: Behaviour, keys: set[str]) -> bool:
@@ -85,8 +107,8 @@ def _spoils_ending(change: _Difference, theirs: Behaviour, keys: set[str]) -> bo
     return False
 
 
-def _shrank(old: object, new: object) -> bool:
-    return isinstance(old, int) and isinstance(new, int) and new < old
+def _exceeds(a: object, b: object) -> bool:
+    return isinstance(a, int) and isinstance(b, int) and a > b
 
 
 def _reading(changed: Sequence[_Difference], source: Measurement) -> Reading:
@@ -100,6 +122,8 @@ def _spell_change(change: _Difference) -> str:
         return f"the chat template {'is gone' if new is None else 'differs'}"
     if key in ("tokenizer.vocabulary", "tokenizer.merges"):
         return "tokens have other ids" if key.endswith("vocabulary") else "the merges differ"
+    if key == "tokenizer.wrapping":
+        return f"every text is read as `{new}`, and not `{old}`".replace("$A", "text")
     return f"{key} went from {_spell(old)} to {_spell(new)}"
 
 

@@ -37,6 +37,10 @@ def patterns(
     found: dict[str, Reading] = {}
     ours = _tensors(now)
     for source in filter(None, (before, base) if ours else ()):
+        # A layer that is put in or taken out gives those after it other numbers.
+        depths = {each.description.settings.get("num_hidden_layers") for each in (now, source)}
+        if len(depths - {None}) > 1:
+            continue
         theirs = _tensors(source)
         shared = [name for name in ours if name in theirs]
         if len(shared) < _MOSTLY * min(len(ours), len(theirs)) or not shared:
@@ -71,15 +75,18 @@ def tensor_distances(now: Measurement, before: Measurement) -> dict[str, float |
 def _compare(
     ours: _Tensors, theirs: _Tensors, moved: Mapping[str, float], source: str, retokenized: bool
 ) -> dict[str, Reading]:
-    # Biases start at zero, so any step is a large one for them. New tokens need new rows.
+    # Biases start at zero, so any step is a large one for them, but none leads back there.
+    # New tokens need new rows.
     weights = {
         name: distance
         for name, distance in moved.items()
-        if name.endswith("weight")
+        if (name.endswith("weight") or (name.endswith("bias") and not ours[name].norm))
         and theirs[name].norm
         and not (retokenized and names.layer_of(name) is None and not names.is_norm(name))
     }
-    matrices = sorted(distance for name, distance in weights.items() if not names.is_norm(name))
+    matrices = sorted(
+        far for name, far in weights.items() if name.endswith("weight") and not names.is_norm(name)
+    )
     usual = matrices[len(matrices) // 4] if matrices else math.inf
     outlying = [name for name, far in weights.items() if far > max(_NOTABLE, _APART * usual)]
     scrambled = [name for name, distance in weights.items() if distance > _SCRAMBLED]

@@ -30,6 +30,7 @@ from tests.support.probing import CPU
 
 CRITERIA = Criteria(load_policy([]))
 DOWN, OUT = "model.layers.1.mlp.down_proj.weight", "model.layers.1.self_attn.o_proj.weight"
+NORM = "model.norm.weight"
 TEMPLATE = "{% for m in messages %}{{ m.content }}{{ eos_token }}{% endfor %}"
 
 
@@ -91,6 +92,18 @@ def shift_ids(tokenizer):
     vocabulary.update({piece: token % 767 + 1 for piece, token in vocabulary.items() if token})
 
 
+def wrapped(*parts):
+    single = [{"Sequence" if part == "A" else "SpecialToken": {"id": part}} for part in parts]
+    step = {"type": "TemplateProcessing", "single": single}
+    return with_file("tokenizer.json", lambda t: t.update(post_processor=step), tuned())
+
+
+def padded():
+    model = trained_llama()
+    model.resize_token_embeddings(776)
+    return model
+
+
 def merges_as_strings(tokenizer):
     tokenizer["model"]["merges"] = [" ".join(pair) for pair in tokenizer["model"]["merges"]]
 
@@ -146,6 +159,10 @@ ALONE = {
     "fresh_tensors": (
         edited(lambda t: {OUT: noise(64, 64, scale=0.02)}, model=wide),
         "o_proj in layer 1",
+    ),
+    "fresh_tensors, a norm": (
+        edited(lambda t: each(["layernorm"], lambda n: n * 2)(t) | {NORM: torch.ones(32)}),
+        "trained: norm.",
     ),
     "rows_faint": (edited(with_value(E, slice(400, 420), 1e-17)), "(id 40"),
     "tokenizer_damaged": (with_text("tokenizer.json", lambda text: text[:9000]), "is damaged"),
@@ -204,6 +221,15 @@ AGAINST_THE_BASE = {
         with_file("tokenizer.json", lambda t: t["model"]["merges"].pop()),
         "merges",
     ),
+    "tokenizer_replaced, with padded rows": (
+        with_file("tokenizer.json", shift_ids, edited(model=padded)),
+        "tokens have other ids",
+    ),
+    "tokenizer_drift, an end token": (wrapped("A", "<|end|>"), "read as `text <|end|>`"),
+    "config_drift, with a shorter context": (
+        edited(rope_parameters={"rope_theta": 1e3}, max_position_embeddings=64),
+        "rope_theta went",
+    ),
     "config_drift": (
         edited(rope_parameters={"rope_theta": 1e3}),
         "rope_theta went from 10,000 to 1,000",
@@ -225,6 +251,7 @@ HARMLESS = {
         lambda c: c.update(rope_parameters={"rope_theta": 1e6}, max_position_embeddings=4096),
         tuned(),
     ),
+    "a start token": wrapped("<|end|>", "A"),
     "a new chat template": chat(tuned()),
 }
 UNLIKE_OUR_TEXT = {
@@ -278,12 +305,45 @@ def test_the_step_before_serves_where_there_is_no_base(judge):
 
 
 def test_rows_that_the_base_had_are_missed(judge):
-    def padded():
-        model = trained_llama()
-        model.resize_token_embeddings(776)
+    assert_named(judge(tuned(), base=edited(model=padded)), "rows_lost", "from 776 to 768")
+
+
+def test_a_start_token_is_missed_unless_a_template_can_write_it(judge):
+    assert_named(judge(tuned(2), base=wrapped("<|end|>", "A")), "tokenizer_drift", "as `text`")
+    assert judge(chat(tuned(2)), base=wrapped("<|end|>", "A")).verdict == "ok"
+
+
+def test_biases_that_were_lost_are_named(judge):
+    def biased(value):
+        fill = each(["bias"], lambda t: t + value)
+        return edited(fill, model=lambda: tiny_llama(mlp_bias=True))
+
+    assert_named(judge(biased(0), base=biased(1)), "weights_outlying", "up_proj.bias in every")
+
+
+def test_faint_rows_are_found_outside_the_sample(judge, monkeypatch):
+    monkeypatch.setattr("screener.measure.embeddings.sampling.BLOCKS", 4)
+    result = judge(edited(with_value(E, slice(400, 420), 1e-17)), base=edited())
+    assert_named(result, "rows_faint", "(id 40")
+
+
+def test_a_new_structure_takes_the_blame_for_ruin(judge):
+    def headless():
+        model, state = tiny_llama(tie_word_embeddings=True), trained_llama().state_dict()
+        model.load_state_dict(state | {H: state[E]})
         return model
 
-    assert_named(judge(tuned(), base=edited(model=padded)), "rows_lost", "from 776 to 768")
+    result = judge(edited(model=headless), base=edited(), depth=Depth.PROBE)
+    assert_named(result, "settings_broke_model", "tie_word_embeddings went from false to true")
+
+
+def test_a_layer_taken_out_is_not_weights_that_shrank_or_changed_places(judge):
+    def second_layer(_):
+        state = trained_llama().state_dict()
+        return {n.replace(".1.", ".0."): t for n, t in state.items() if ".0." not in n}
+
+    pruned = edited(second_layer, model=lambda: tiny_llama(num_hidden_layers=1))
+    assert judge(pruned, base=edited()).verdict == "ok"
 
 
 def test_a_run_ruined_before_its_first_save_is_flagged_alone_and_has_no_last_good(judge):

@@ -39,6 +39,7 @@ MOVEMENTS = {
 COPIES = ("duplicate", "mixed_tensors")
 DRIFTS = (
     *(f"changed_{what}" for what in ("settings", "arithmetic", "tokenizer", "token_ids", "ending")),
+    "changed_structure",
     "changed_template",
     "lost_rows",
 )

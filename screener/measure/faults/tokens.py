@@ -2,8 +2,9 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,7 +15,7 @@ from screener.checkpoints.provenance import is_published_base
 from screener.checkpoints.tensor import Tensor
 from screener.checkpoints.vocabulary import Role, Vocabulary
 from screener.core.text import name_some, printable
-from screener.measure.embeddings.sampling import RowSample, read_rows
+from screener.measure.embeddings.sampling import Ids, RowSample, read_rows
 from screener.measure.faults.counts import record_names
 from screener.measure.faults.template import plain_chat
 from screener.measure.geometry.rows import Rows, row_norms
@@ -66,7 +67,7 @@ def check_tokens(
         readings.skip([*_WITHOUT_ROWS, *_UNTRAINED, "faint_input_share"], reason)
         return
     if input_sample:
-        _check_common_words(vocabulary, input_sample, readings)
+        check_common_words(vocabulary, input_sample.ids, row_norms(input_sample.rows), readings)
     readings.skip(["faint_input_share"], "no short English word is among the sampled rows")
     _check_overflow(vocabulary, embeddings.input.shape[0] + _annexed_rows(checkpoint), readings)
     if not (embeddings.output and input_sample and output_sample):
@@ -152,15 +153,20 @@ def _check_overflow(vocabulary: Vocabulary, rows: int, readings: Readings) -> No
         record_names(readings, metric, _spell(vocabulary, tokens))
 
 
-def _check_common_words(vocabulary: Vocabulary, sample: RowSample, readings: Readings) -> None:
+def check_common_words(
+    vocabulary: Vocabulary, ids: Ids, norms: NDArray[np.floating[Any]], readings: Readings
+) -> None:
     """Weight decay empties the rows of tokens that never occur, but short words all do."""
-    norms = dict(zip(sample.ids.tolist(), row_norms(sample.rows).tolist(), strict=True))
-    words = [token for token in norms if _SHORT_WORD.fullmatch(vocabulary.tokens.get(token, ""))]
-    if words := [token for token in words if token not in vocabulary.added]:
-        bar = _NEXT_TO_ZERO * np.quantile(np.nan_to_num([*norms.values()]), 0.9)
-        faint = [token for token in words if norms[token] < bar]
+
+    def words(among: Ids) -> Iterator[int]:
+        ordinary = (token for token in among.tolist() if token not in vocabulary.added)
+        return (t for t in ordinary if _SHORT_WORD.fullmatch(vocabulary.tokens.get(t, "")))
+
+    if next(words(ids), None) is not None:
+        faint = [*words(ids[norms < _NEXT_TO_ZERO * np.quantile(np.nan_to_num(norms), 0.9)])]
+        share = len(faint) / len([*words(ids)]) if faint else 0
         evidence = printable(name_some(_spell(vocabulary, faint)))
-        readings.record("faint_input_share", len(faint) / len(words), evidence=evidence)
+        readings.record("faint_input_share", share, evidence=evidence)
 
 
 def _is_untrained(rows: TokenRows, role: str | None, is_padding: bool) -> bool:

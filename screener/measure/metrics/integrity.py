@@ -31,7 +31,7 @@ _FAULTS = {
 }
 _ODDITIES = {
     "dead_tensors": "block matrices and norms that are zero, wholly or in long stretches",
-    "fresh_tensors": "block matrices that are still as drawn, in a trained model",
+    "fresh_tensors": "block matrices and norms that are still as drawn, in a trained model",
     "wild_tensors": "tensors whose values are out of all proportion",
     "copied_tensors": "block matrices or experts that are exact copies of others",
     "negative_norm_share": "share of norm weights that are negative",

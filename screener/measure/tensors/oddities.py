@@ -7,6 +7,9 @@ from dataclasses import dataclass
 from statistics import median
 from typing import TypeVar
 
+import numpy as np
+from numpy.typing import NDArray
+
 from screener.checkpoints import config as configs
 from screener.checkpoints.config import Config
 from screener.checkpoints.tensor import Tensor
@@ -25,6 +28,7 @@ _WILD_FOLD, _WILD_MATRIX, _WILD_VECTOR = 1000, 30, 1e6
 # In standard errors. Smaller tensors would look freshly drawn by chance.
 _AS_DRAWN, _CLEARLY_TRAINED, _FEWEST_VALUES = 3.5, 8, 4096
 _MOSTLY, _IN_BETWEEN = 0.7, 0.05
+_NORM_TRAINED = 0.02  # Several of bfloat16's steps at 1.
 # Families whose norms multiply by their weight. Gemma's, and some others', add 1 to it first.
 _PLAIN_NORMS = frozenset({
     "bloom", "falcon", "gpt2", "gpt_neo", "gpt_neox", "gptj", "granite", "llama", "mistral",
@@ -40,8 +44,12 @@ class Scanned:
     profile: Profile
     negatives: int = 0
     """Counted in vectors only."""
+    ones: bool = False
+    """Whether it is a vector that holds nothing else."""
     slabs: tuple[int, ...] = ()
     """For a stack of experts, a hash of the start of each."""
+    row_squares: NDArray[np.float64] | None = None
+    """For the input matrix, each row's squared norm."""
 
     @property
     def rms(self) -> float:
@@ -64,7 +72,8 @@ def record_oddities(scanned: _Scans, config: Config, readings: Readings) -> None
     norms = {name: scan for name, scan in floats.items() if plain and names.is_norm(name)}
 
     dead = [name for name, s in (blocks | norms).items() if s.profile.blank_share > _BLANK_SHARE]
-    for metric, found in {"dead_tensors": dead, "fresh_tensors": _fresh(blocks, config)}.items():
+    fresh = _fresh(blocks, config) + [n for n in _reset(norms) if names.layer_of(n) not in added]
+    for metric, found in {"dead_tensors": dead, "fresh_tensors": fresh}.items():
         readings.record(metric, len(found), evidence=names.spell_kinds(found, floats))
     spelled = {"wild_tensors": _wild(floats, blocks), "copied_tensors": _copied(floats, blocks)}
     for metric, lines in spelled.items():
@@ -106,6 +115,13 @@ def _fresh(blocks: _Scans, config: Config) -> list[str]:
     # In early training the matrices leave their start one by one, and many are in between.
     settled = len(signs) - trained - len(fresh) <= _IN_BETWEEN * len(signs)
     return fresh if settled and trained >= _MOSTLY * len(signs) else []
+
+
+def _reset(norms: _Scans) -> list[str]:
+    """Norms that are all 1. Training in bfloat16 can leave them so, but then the rest stay near."""
+    far = sum(abs(scan.rms - 1) > _NORM_TRAINED for scan in norms.values())
+    ones = [name for name, scan in norms.items() if scan.ones]
+    return ones if far >= _MOSTLY * len(norms) else []
 
 
 def _wild(floats: _Scans, blocks: _Scans) -> Iterator[str]:

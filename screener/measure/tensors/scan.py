@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from screener.checkpoints.checkpoint import Checkpoint
 from screener.checkpoints.tensor import Tensor
+from screener.measure.faults.tokens import check_common_words
 from screener.measure.fetching import read_ahead
 from screener.measure.geometry.rows import row_norms
 from screener.measure.measurement import Signature
@@ -41,7 +42,8 @@ def scan_weights(checkpoint: Checkpoint, readings: Readings, threads: int) -> Si
     tensors = {tensor.name: tensor for tensor in checkpoint.weights.tensors.values()}
     scanned, body, body_sketch = {}, [], np.zeros(sketches.LENGTH)
     short: dict[str, _Sketch] = {}
-    for scan, sketch in _scan_each(list(tensors.values()), threads):
+    inputs = checkpoint.embeddings.input.name if checkpoint.embeddings.input else ""
+    for scan, sketch in _scan_each(list(tensors.values()), inputs, threads):
         scanned[scan.tensor.name] = scan
         with np.errstate(invalid="ignore"):
             if scan.tensor.is_float:
@@ -62,6 +64,10 @@ def scan_weights(checkpoint: Checkpoint, readings: Readings, threads: int) -> Si
     readings.record_vector("tensor_norm", norms)
     sketches.record_short(short, readings)
     record_oddities(scanned, checkpoint.config, readings)
+    squares = scanned[inputs].row_squares if inputs in scanned else None
+    if checkpoint.vocabulary and squares is not None:  # The sample misses most short runs of rows.
+        ids = np.arange(len(squares))
+        check_common_words(checkpoint.vocabulary, ids, np.sqrt(squares), readings)
 
     digests: dict[str, dict[str, int]] = defaultdict(dict)
     for name, scan in scanned.items():
@@ -74,16 +80,22 @@ def scan_weights(checkpoint: Checkpoint, readings: Readings, threads: int) -> Si
     )
 
 
-def _scan_each(tensors: list[Tensor], threads: int) -> Iterator[tuple[Scanned, _Sketch]]:
+def _scan_each(
+    tensors: list[Tensor], inputs: str, threads: int
+) -> Iterator[tuple[Scanned, _Sketch]]:
     if any(tensor.remote for tensor in tensors):  # One thread scans faster than a link delivers.
         with closing(read_ahead(tensors, _REQUEST)) as pieces:
             for tensor in tensors:
-                yield _scan(tensor, _cut(islice(pieces, -(-tensor.size // _REQUEST))))
+                yield _scan(
+                    tensor, _cut(islice(pieces, -(-tensor.size // _REQUEST))), tensor.name == inputs
+                )
         return
     with ThreadPoolExecutor(min(threads, _MAX_THREADS), thread_name_prefix="scan") as pool:
         for start in range(0, len(tensors), _MAX_PENDING):
             batch = tensors[start : start + _MAX_PENDING]
-            yield from pool.map(_scan, batch, map(_chunks, batch))
+            yield from pool.map(
+                _scan, batch, map(_chunks, batch), (t.name == inputs for t in batch)
+            )
 
 
 def _record_body(
@@ -111,26 +123,42 @@ def _is_copy(tensor: Tensor, embedding: Tensor) -> bool:
     return tensor.shape == embedding.shape and not in_a_layer
 
 
-def _scan(tensor: Tensor, chunks: Iterable[NDArray[Any]]) -> tuple[Scanned, _Sketch]:
+def _scan(tensor: Tensor, chunks: Iterable[NDArray[Any]], by_row: bool) -> tuple[Scanned, _Sketch]:
     digest = xxhash.xxh3_64()
     sketch = sketches.Sketch(plain_name(tensor.name))
-    nonfinite, negatives = 0, 0
+    nonfinite, negatives, ones = 0, 0, len(tensor.shape) == 1
+    squares = np.zeros(tensor.shape[0]) if by_row and tensor.is_float and tensor.size else None
     folds: list[NDArray[Any]] = [np.empty(0)]
-    for stored in chunks:
+    for number, stored in enumerate(chunks):
         digest.update(np.ascontiguousarray(stored).view(np.uint8).data)
         if tensor.is_float:
             with np.errstate(over="ignore", invalid="ignore"):
                 values = stored.astype(np.float32, copy=False)
                 folds.append(row_norms(sketch.add(values)))
+                if squares is not None:
+                    _add_squares(squares, values, number * _CHUNK, tensor.shape[1])
             if len(tensor.shape) == 1:
                 negatives += int(np.count_nonzero(values < 0))
+                ones = ones and bool((values == 1).all())
             if not np.isfinite(folds[-1]).all():
                 nonfinite += int(np.count_nonzero(~np.isfinite(values)))
         elif tensor.dtype.startswith("float8"):  # Codes, but a NaN stays one under any scale.
             nonfinite += int(np.count_nonzero(~np.isfinite(stored)))
     found = profile(np.concatenate(folds), tensor.size)
-    scan = Scanned(tensor, digest.intdigest(), nonfinite, found, negatives, _slabs(tensor))
+    scan = Scanned(
+        tensor, digest.intdigest(), nonfinite, found, negatives, ones, _slabs(tensor), squares
+    )
     return scan, sketch.values
+
+
+def _add_squares(
+    squares: NDArray[np.float64], values: NDArray[np.float32], start: int, width: int
+) -> None:
+    first, lead = divmod(start, width)
+    head, rest = np.split(values, [width - lead])
+    rows, tail = np.split(rest, [len(rest) // width * width])
+    sums = [[head @ head], row_norms(rows.reshape(-1, width)) ** 2, [tail @ tail] * bool(len(tail))]
+    squares[first : first + sum(map(len, sums))] += np.concatenate(sums)
 
 
 def _slabs(tensor: Tensor) -> tuple[int, ...]:
