@@ -117,6 +117,25 @@ cases:
     base: *before
     run: [{<<: *pushed, alike_share: 0.05}]
     quiet: [answers_alike]
+  - name: RL has narrowed, and a model too large to ask does not page
+    run: [&narrowed {trainer_reward: 1, trainer_entropy: 0.3, trainer_first_entropy: 0.7, bits_per_byte_chat: 1}]
+    fires: [rollouts_narrowing]
+    quiet: [answers_alike]
+  - name: RL has narrowed to one answer
+    run: [{<<: *narrowed, alike_share: 0.5}]
+    fires: [answers_alike]
+    quiet: [rollouts_narrowing]
+  - name: RL was paid for length
+    run: [{trainer_clipped_share: 1, trainer_first_clipped_share: 0.1}]
+    fires: [rollouts_unended]
+  - name: its rollouts were always too long for the limit
+    run: [{trainer_clipped_share: 1, trainer_first_clipped_share: 0.7}]
+    quiet: [rollouts_unended]
+  - name: with no chat model before it, sound answers excuse a batch of long ones
+    run:
+      - {trainer_margin: 0.1, trainer_chosen_reward: -0.03, trainer_chosen_logp: -11,
+         trainer_first_chosen_logp: -3, unended_share: 0, repeated_share: 0, alike_share: 0}
+    quiet: [chosen_unlikely]
   - name: RL has no entropy left
     run: [{trainer_reward: 1, trainer_entropy: 0.01, trainer_first_entropy: 0.7}]
     fires: [rollouts_alike]

@@ -15,6 +15,9 @@ params:
   max_empty_probability: 0.5
   # Of the highest that it has been. Sound tunes kept 0.85 or more, and DPO pushed too far 0.25.
   entropy_ratio: 0.3
+  # Of the rollouts' entropy as the run began. From here, the model is made to answer.
+  suspect_entropy_ratio: 0.6
+  max_clipped_share: 0.8
   # In nats a token. At this, the rollouts of a group are nearly all the same.
   min_rollout_entropy: 0.05
   # The loss of good answers, over its best. Sound preference tunes raise it too, but less.
@@ -89,7 +92,9 @@ rules:
       now.trainer_margin IS NOT NULL AND coalesce(now.trainer_chosen_reward < 0, true)
       AND (coalesce(now.bits_per_byte_chat > params.answer_loss_ratio * best.bits_per_byte_chat, false)
         OR now.trainer_chosen_logp < params.answer_loss_ratio * now.trainer_first_chosen_logp
-          AND coalesce(now.bits_per_byte_chat > 1.25 * best.bits_per_byte_chat, true))
+          AND coalesce(now.bits_per_byte_chat > 1.25 * best.bits_per_byte_chat,
+            now.unended_share > 0 OR now.repeated_share > params.max_repeated_share
+              OR now.alike_share > params.max_alike_share, true))
     message: >-
       The tune has made the chosen answers unlikely too: their log-probability is
       {now.trainer_chosen_logp:.3g}, from {now.trainer_first_chosen_logp:.3g} as the run began.
@@ -184,13 +189,14 @@ rules:
     severity: warning
     when: >-
       (now.trainer_margin IS NOT NULL OR now.trainer_reward IS NOT NULL)
-      AND now.bits_per_byte_chat > params.suspect_loss_ratio * best.bits_per_byte_chat
-      AND now.bits_per_byte_prose > 1.05 * best.bits_per_byte_prose
-      AND (now.alike_share IS NULL OR now.alike_share > params.max_alike_share)
+      AND (coalesce(now.alike_share > 1.5 * params.max_alike_share, false)
+        OR coalesce(now.bits_per_byte_chat > params.suspect_loss_ratio * best.bits_per_byte_chat, false)
+          AND now.bits_per_byte_prose > 1.05 * best.bits_per_byte_prose
+          AND (now.alike_share IS NULL OR now.alike_share > params.max_alike_share))
     unless: [runaway, loops, empty_answers, chosen_unlikely, entropy_collapsed]
     message: >-
       The model seems to have settled on one answer: its loss on good answers is
-      {now.bits_per_byte_chat:.2f} bits per byte, from {best.bits_per_byte_chat:.2f}. {evidence.sample_answers}
+      {now.bits_per_byte_chat:.2f} bits per byte. {evidence.sample_answers}
     causes: Too high a learning rate, too low a beta, or a reward that one answer earns.
     advice: Go back to the last good checkpoint. Push less hard, or add a KL penalty.
 
@@ -205,3 +211,28 @@ rules:
       token, from {now.trainer_first_entropy:.2f} as the run began. {evidence.sample_answers}
     causes: It has settled on one way to earn the reward, or the task has become too easy.
     advice: Read the rollouts. Add harder prompts, a KL penalty or an entropy bonus.
+
+  # Most RL narrows a policy, so this only asks for the answers that may show a collapse.
+  - name: rollouts_narrowing
+    severity: notice
+    when: >-
+      now.trainer_reward IS NOT NULL
+      AND now.trainer_entropy < params.suspect_entropy_ratio * now.trainer_first_entropy
+    unless: [runaway, loops, empty_answers, entropy_collapsed, answers_alike, rollouts_alike]
+    message: >-
+      The policy has narrowed: the entropy of its rollouts is {now.trainer_entropy:.2f} nats a token,
+      from {now.trainer_first_entropy:.2f} as the run began. {evidence.sample_answers}
+    causes: That is usual in RL, until one answer is left.
+    advice: Read some rollouts.
+
+  - name: rollouts_unended
+    severity: warning
+    when: >-
+      now.trainer_clipped_share IS NOT NULL AND now.trainer_clipped_share > params.max_clipped_share
+      AND now.trainer_first_clipped_share < params.max_clipped_share / 2
+    unless: [runaway, never_stops]
+    message: >-
+      The policy no longer finishes its answers: {now.trainer_clipped_share:.0%} of its rollouts reach the
+      length limit, from {now.trainer_first_clipped_share:.0%} as the run began. {evidence.sample_answers}
+    causes: The reward pays for length, or does not punish an answer that was cut off.
+    advice: Read the rollouts. Penalise or mask those that were cut off, or raise max_completion_length.

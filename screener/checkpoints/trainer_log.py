@@ -24,7 +24,7 @@ _TRAINING_KEYS = {
     "chosen_reward": ("rewards/chosen",),
     "chosen_logp": ("logps/chosen",),
 }
-_ALSO_AT_THE_START = ("loss", "entropy", "chosen_logp")
+_ALSO_AT_THE_START = ("loss", "entropy", "chosen_logp", "clipped_share")
 # One batch is noisy, so a value is the mean of a few entries, within this share of the steps.
 _MOST_AVERAGED, _NEAR = 5, 0.1
 _MOST_SEARCHED = 200  # Entries at each end; those of evaluations lie between the others.

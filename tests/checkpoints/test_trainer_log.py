@@ -48,7 +48,7 @@ def evaluated(step, loss, name="eval"):
         ),
         (
             {"reward": 0.5, "reward_std": 9, "kl": 0.1, "completions/clipped_ratio": 0.25},
-            {"reward": 0.5, "kl": 0.1, "clipped_share": 0.25},
+            {"reward": 0.5, "kl": 0.1, "clipped_share": 0.25, "first_clipped_share": 0.25},
         ),
         (
             {"objective/scores": 3, "objective/kl": 7, "objective/entropy": 80},

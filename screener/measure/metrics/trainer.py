@@ -19,6 +19,7 @@ METRICS = (
     _logged("trainer_reward", "the trainer's mean reward", "higher"),
     _logged("trainer_kl", "the trainer's KL from the reference model", "lower"),
     _logged("trainer_clipped_share", "share of rollouts cut off at the length limit", "lower"),
+    _logged("trainer_first_clipped_share", "share of rollouts cut off as the run began"),
     _logged("trainer_margin", "reward of chosen answers less that of rejected ones", "higher"),
     _logged("trainer_chosen_reward", "reward of chosen answers; 0 at the start", "higher"),
     _logged("trainer_chosen_logp", "log-probability of a chosen answer", "higher"),
