@@ -174,7 +174,7 @@ rules:
   - name: tokenizer_damaged
     severity: critical
     when: now.tokenizer_damaged > 0
-    message: "The tokenizer cannot be loaded: {evidence.tokenizer_damaged}"
+    message: "The tokenizer or its settings cannot be loaded: {evidence.tokenizer_damaged}"
     causes: The disk filled up, a copy was interrupted, or the repo was cloned without git-lfs.
     advice: Copy the tokenizer's files again, from this run's base if need be.
 

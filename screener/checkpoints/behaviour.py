@@ -27,6 +27,7 @@ _SAMPLING = {
     "no_repeat_ngram_size": 0,
     "num_beams": 1,
     "max_new_tokens": None,
+    "suppress_tokens": None,
 }
 # What bears only on training, on loading or on another task, or is read from elsewhere below.
 _IDLE = re.compile(
@@ -45,8 +46,13 @@ _RENAMED = {
 }
 _ROPE_RENAMED = {"default": None, "mrope": None, "su": "longrope"}
 _NULL_IS_OFF = re.compile(r"sliding_window|.*softcapping|clip_qkv")
-# These families' config classes assume a rope_theta of 10,000.
-_USUAL_THETA = frozenset({"gemma", "gemma2", "gpt_neox", "llama", "mistral", "qwen2", "qwen3"})
+_AS_LLAMA = {"rope_theta": 10_000, "rms_norm_eps": 1e-6, "sliding_window": None}
+# What each family's config class takes for a key that has been lost.
+ASSUMED: dict[str, Behaviour] = {
+    **dict.fromkeys(("gemma", "llama", "qwen2", "qwen3"), _AS_LLAMA),
+    **dict.fromkeys(("gemma2", "mistral"), _AS_LLAMA | {"sliding_window": 4096}),
+    "gpt_neox": {"rope_theta": 10_000},
+}
 _MAX_SETTINGS = 200
 _MAX_SPELLED = 120
 
@@ -95,9 +101,7 @@ def _computation(checkpoint: Checkpoint) -> dict[str, Any]:
     if (tied := configs.ties_head(checkpoint.config)) is not None:
         found["tie_word_embeddings"] = tied
     if checkpoint.config_folder:  # A weights file that stands in for one says only part of it.
-        found |= _rotary(text)
-        if configs.model_type(text) in _USUAL_THETA:
-            found.setdefault("rope_theta", 10_000)
+        found = {**ASSUMED.get(configs.model_type(text), {}), **found, **dict(_rotary(text))}
     return found
 
 

@@ -3,7 +3,7 @@ import json
 import pytest
 import transformers
 
-from screener.checkpoints.behaviour import behaviour_of, differences
+from screener.checkpoints.behaviour import ASSUMED, behaviour_of, differences
 from tests.support.models import save, tiny_llama
 from tests.support.probing import checkpoint_at
 
@@ -88,3 +88,16 @@ def test_a_real_model_saved_again_behaves_the_same(tmp_path):
     published, again = (behaviour_of(checkpoint_at(f)) for f in (weights.parent, tmp_path))
     assert differences(published, again) == []
     assert {"hidden_size", "tokenizer.merges"} <= published.keys() & again.keys()
+
+
+@pytest.mark.parametrize("family", ASSUMED)
+def test_a_lost_key_counts_as_what_transformers_assumes(family, tmp_path):
+    def settings():
+        found = behaviour_of(checkpoint_at(tmp_path))
+        return {key: found[key] for key in ASSUMED[family]}
+
+    file = save(tiny_llama(), tmp_path) / "config.json"
+    transformers.AutoConfig.for_model(family).to_json_file(file, use_diff=False)
+    stated = settings()
+    file.write_text(json.dumps({"model_type": family}))
+    assert settings() == stated
