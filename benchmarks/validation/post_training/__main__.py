@@ -44,7 +44,7 @@ def main() -> None:
         "python -m benchmarks.validation.post_training", description=__doc__
     )
     parser.add_argument("--work", type=Path, required=True, help="folder for 6 GB a seed")
-    parser.add_argument("--seed", type=int, default=1, help="thresholds were chosen on seed 0")
+    parser.add_argument("--seed", type=int, default=12, help="rules were set on seeds 0 and 11")
     parser.add_argument("--policy", action="append", default=[], help="a pack or file to score")
     options = parser.parse_args()
     work = options.work.resolve() / f"seed-{options.seed}"
