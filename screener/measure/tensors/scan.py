@@ -157,8 +157,9 @@ def _add_squares(
     first, lead = divmod(start, width)
     head, rest = np.split(values, [width - lead])
     rows, tail = np.split(rest, [len(rest) // width * width])
-    sums = [[head @ head], row_norms(rows.reshape(-1, width)) ** 2, [tail @ tail] * bool(len(tail))]
-    squares[first : first + sum(map(len, sums))] += np.concatenate(sums)
+    whole = row_norms(rows.reshape(-1, width)) ** 2
+    sums = np.concatenate(([head @ head], whole, [tail @ tail] if len(tail) else []))
+    squares[first : first + len(sums)] += sums
 
 
 def _slabs(tensor: Tensor) -> tuple[int, ...]:
