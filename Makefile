@@ -10,7 +10,7 @@ run: $(INSTALLED)
 	@$(BIN)/screener demo
 
 test: $(DEV_TOOLS)
-	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile $(ARGS)
+	$(BIN)/pytest --numprocesses auto --maxprocesses 4 --dist loadfile --no-loadscope-reorder $(ARGS)
 
 lint: $(DEV_TOOLS)
 	$(BIN)/ruff check .

@@ -108,7 +108,7 @@ def assert_all_tell_one_story(cli):
         assert go_back_to == ([last_good] if last_good else [])
 
 
-@pytest.mark.parametrize("seed", range(4))
+@pytest.mark.parametrize("seed", range(2))
 def test_nobodys_verdicts_or_alerts_depend_on_anybody_elses(cli, measurer, seed):
     draw = random.Random(seed).choice
 

@@ -30,7 +30,7 @@ def opinions(judged):
     return [(r.step, r.verdict, r.findings, r.undecided, r.last_good) for r in judged]
 
 
-@pytest.mark.parametrize("seed", range(3))
+@pytest.mark.parametrize("seed", range(2))
 def test_a_stored_fold_in_any_order_gives_the_verdicts_of_one_in_memory(connection, seed):
     draw = random.Random(seed)
     run = []

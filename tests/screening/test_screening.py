@@ -15,6 +15,7 @@ from screener.sources.targets import resolve
 from tests.support.hub import FakeHub, forget_shared_files
 from tests.support.layouts import write_adapter
 from tests.support.models import save, trained_llama
+from tests.support.warm_workers import stop_idle_workers
 
 QUICK = ("--depth", "embeddings")
 
@@ -140,6 +141,7 @@ def test_a_reused_measurement_takes_its_base_from_the_card_as_it_is_now(cli, hub
 
 
 def test_a_failed_probe_is_plain_and_is_tried_again(cli, hub, tmp_path, monkeypatch):
+    stop_idle_workers()  # The fault is in starting one.
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path / "original/config.json"))
     for _ in range(2):
         outcome = cli("check", "original", "--fail-on", "warning")

@@ -64,6 +64,7 @@ def tiny_llama(seed=0, **overrides):
     return LlamaForCausalLM(LlamaConfig(**settings | overrides)).eval()
 
 
+@functools.cache
 def training_sequences(length=32):
     import torch
 
