@@ -1,3 +1,4 @@
+import gc
 import json
 import os
 import signal
@@ -22,6 +23,10 @@ settings.load_profile("seeded")
 
 # A background job ignores Ctrl-C, and so would every program that the tests start.
 signal.signal(signal.SIGINT, signal.default_int_handler)
+
+
+def pytest_collection_finish():
+    gc.freeze()  # Or each full collection walks all of torch and transformers.
 
 
 @pytest.fixture(autouse=True)

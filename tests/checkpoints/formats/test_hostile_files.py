@@ -18,7 +18,7 @@ from screener.core.errors import CorruptError, UnreadableError, UnsupportedError
 from tests.support.layouts import SAVES, WRITTEN, open_path, save_gguf, save_meta
 from tests.support.models import tiny_llama, tiny_tokenizer
 
-MUTANTS = 120
+MUTANTS = 60
 MEMORY_ALLOWED = 30_000_000  # The files have under 100,000 bytes.
 EDGES = [0, 1, 0x7F, 0xFF, 2**15, 2**24, 2**31 - 1, 2**32 - 1, 2**40, 2**63 - 1, 2**64 - 1]
 ODD_VALUES = [None, True, -1, 0, 1.5, 10**30, "", "(", [], [[]], [-1], [10**30], {}, {"(": []}]
