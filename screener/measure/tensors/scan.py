@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import closing
-from itertools import islice
+from itertools import islice, repeat
 from typing import Any
 
 import numpy as np
@@ -86,16 +86,12 @@ def _scan_each(
     if any(tensor.remote for tensor in tensors):  # One thread scans faster than a link delivers.
         with closing(read_ahead(tensors, _REQUEST)) as pieces:
             for tensor in tensors:
-                yield _scan(
-                    tensor, _cut(islice(pieces, -(-tensor.size // _REQUEST))), tensor.name == inputs
-                )
+                yield _scan(tensor, _cut(islice(pieces, -(-tensor.size // _REQUEST))), inputs)
         return
     with ThreadPoolExecutor(min(threads, _MAX_THREADS), thread_name_prefix="scan") as pool:
         for start in range(0, len(tensors), _MAX_PENDING):
             batch = tensors[start : start + _MAX_PENDING]
-            yield from pool.map(
-                _scan, batch, map(_chunks, batch), (t.name == inputs for t in batch)
-            )
+            yield from pool.map(_scan, batch, map(_chunks, batch), repeat(inputs))
 
 
 def _record_body(
@@ -123,11 +119,13 @@ def _is_copy(tensor: Tensor, embedding: Tensor) -> bool:
     return tensor.shape == embedding.shape and not in_a_layer
 
 
-def _scan(tensor: Tensor, chunks: Iterable[NDArray[Any]], by_row: bool) -> tuple[Scanned, _Sketch]:
+def _scan(tensor: Tensor, chunks: Iterable[NDArray[Any]], inputs: str) -> tuple[Scanned, _Sketch]:
+    """``inputs`` names the input matrix, whose rows are also summed one by one."""
     digest = xxhash.xxh3_64()
     sketch = sketches.Sketch(plain_name(tensor.name))
     nonfinite, negatives, ones = 0, 0, len(tensor.shape) == 1
-    squares = np.zeros(tensor.shape[0]) if by_row and tensor.is_float and tensor.size else None
+    by_row = tensor.name == inputs and tensor.is_float and tensor.size
+    squares = np.zeros(tensor.shape[0]) if by_row else None
     folds: list[NDArray[Any]] = [np.empty(0)]
     for number, stored in enumerate(chunks):
         digest.update(np.ascontiguousarray(stored).view(np.uint8).data)
