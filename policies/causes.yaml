@@ -140,8 +140,8 @@ rules:
       its own entropy on {evidence.overconfidence}, its best domain.
     causes: Too high a learning rate, heavy overfitting, or weights damaged in conversion.
     advice: >-
-      Pass --base to find what changed. If it was made for text unlike English, maths and code,
-      pass some with --reference-text.
+      Compare it with its base, by screener diff. If it was made for text unlike English, maths and
+      code, pass some with --reference-text.
 
   - name: tokenizer_garbles
     severity: critical
