@@ -52,15 +52,16 @@ def test_a_sample_by_byte_range_is_close_and_small(check):
     assert result["bytes_read"] < 0.05 * 352_824_413
 
 
-def test_the_built_in_prose_is_long_enough_for_a_real_models_loss(distilgpt2):
+def test_the_built_in_text_is_long_enough_for_a_real_models_loss(distilgpt2):
     from screener.measure.probe.measuring import measure
     from screener.measure.probe.model import LanguageModel
     from screener.measure.probe.reference import load_reference
 
-    readings = measure(LanguageModel(*distilgpt2), {"prose": load_reference({})["prose"]})
-    loss = readings.values["bits_per_byte_prose"]
-    assert loss.stderr < 0.02 * loss.value
-    assert 1.1 < loss.value < 1.4
+    readings = measure(LanguageModel(*distilgpt2), load_reference({}))
+    for domain in ("prose", "math", "code"):
+        loss = readings.values[f"bits_per_byte_{domain}"]
+        assert loss.stderr < 0.02 * loss.value
+    assert 1.1 < readings.get("bits_per_byte_prose") < 1.4
 
 
 def test_chat_tokens_added_to_a_real_model_and_never_trained(check, distilgpt2):
