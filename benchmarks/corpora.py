@@ -15,6 +15,7 @@ from pathlib import Path
 
 _HELD_OUT_EVERY = 10
 _CODE_CHARACTERS_PER_FILE = 12_000
+_CYRILLIC = {ord("a") + place: ord("\N{CYRILLIC SMALL LETTER A}") + place for place in range(26)}
 
 # WikiText is published pre-tokenized. A model tuned on it as it stands learns to put a space
 # before each comma, which reads as forgetting on any other prose.
@@ -38,8 +39,11 @@ class Corpus:
 
 
 def load_corpora(prose_files: Sequence[Path]) -> dict[str, Corpus]:
+    prose = prose_documents(prose_files)
     return {
-        "prose": Corpus.split(prose_documents(prose_files)),
+        "prose": Corpus.split(prose),
+        # Other letters make a language of its own, as far as a tiny model can tell.
+        "cyrillic": Corpus.split([text.lower().translate(_CYRILLIC) for text in prose[::4]]),
         "math": Corpus.split(math_documents()),
         "code": Corpus.split(code_documents()),
     }

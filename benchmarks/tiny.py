@@ -5,28 +5,40 @@ import math
 from collections.abc import Callable, Iterator, Mapping, Sequence
 
 import torch
-from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedModel, PreTrainedTokenizerBase
+from transformers import (
+    LlamaConfig,
+    LlamaForCausalLM,
+    MixtralConfig,
+    MixtralForCausalLM,
+    PreTrainedModel,
+    PreTrainedTokenizerBase,
+)
 
 LENGTH = 64
 
 Loss = Callable[[PreTrainedModel, torch.Tensor], torch.Tensor]
 
 
-def new_model(vocab_size: int, *, seed: int, tied: bool = False) -> LlamaForCausalLM:
+def new_model(
+    vocab_size: int, *, seed: int, tied: bool = False, layers: int = 2, experts: int = 0
+) -> PreTrainedModel:
     torch.manual_seed(seed)
-    config = LlamaConfig(
-        vocab_size=vocab_size,
-        hidden_size=64,
-        intermediate_size=128,
-        num_hidden_layers=2,
-        num_attention_heads=2,
-        max_position_embeddings=LENGTH,
-        tie_word_embeddings=tied,
-        bos_token_id=None,
-        eos_token_id=0,
-        use_cache=False,
-    )
-    return LlamaForCausalLM(config)
+    shape = {
+        "vocab_size": vocab_size,
+        "hidden_size": 64,
+        "intermediate_size": 64 if experts else 128,
+        "num_hidden_layers": layers,
+        "num_attention_heads": 2,
+        "num_key_value_heads": 2,
+        "max_position_embeddings": LENGTH,
+        "tie_word_embeddings": tied,
+        "bos_token_id": None,
+        "eos_token_id": 0,
+        "use_cache": False,
+    }
+    if experts:
+        return MixtralForCausalLM(MixtralConfig(**shape, num_local_experts=experts))
+    return LlamaForCausalLM(LlamaConfig(**shape))
 
 
 def pack(tokenizer: PreTrainedTokenizerBase, documents: Sequence[str]) -> torch.Tensor:

@@ -20,6 +20,9 @@ params:
   collapsed_context_gain: 0.15
   # Pretraining passes through just such a state, while it learns how common each token is.
   early_steps: 200
+  # Past those steps, healthy pilot runs gained 0.42 or more.
+  weak_context_gain: 0.3
+  collapsed_loss_rise: 0.08
 
 define:
   should_know_the_text: >-
@@ -33,7 +36,7 @@ define:
 
 ladders:
   # A random initialisation is not held to any text.
-  alone: [untrained, states_alike, not_a_language_model, [overconfident, promise_unkept]]
+  alone: [untrained, states_alike, not_a_language_model, outputs_collapsed, [overconfident, promise_unkept]]
 
 rules:
   - name: states_alike
@@ -62,6 +65,22 @@ rules:
     advice: >-
       Compare it with its base, by screener diff. If it was made for text unlike English, maths and
       code, pass some with --reference-text.
+
+  - name: outputs_collapsed
+    severity: warning
+    role: symptom
+    # A young model is weak too, so its log must show that it has been better, if it has a log.
+    when: >-
+      now.context_gain < params.mature_context_gain AND now.step IS NOT NULL AND should_know_the_text
+      AND coalesce(now.trainer_rise > params.collapsed_loss_rise,
+        now.step > params.early_steps AND now.context_gain < params.weak_context_gain)
+    message: >-
+      The model's predictions have collapsed: they hardly depend on the text. Its gain from context is
+      {now.context_gain:+.2f} nats a token, where a working model gains 2 or more.
+    causes: The learning rate or weight decay is too high, or the labels or an extra loss are wrong.
+    advice: >-
+      Resume from the last good checkpoint at a lower learning rate. If pretraining has barely
+      begun, raise the param early_steps.
 
   - name: overconfident
     severity: warning

@@ -6,6 +6,8 @@ params:
   # Public models have under 1% of negative norm weights.
   max_negative_norm_share: 0.1
   max_faint_share: 0.01
+  # Healthy models stay under 0.1, and shared seeds left 0.9.
+  max_slice_correlation: 0.3
   # A loss this far above its best is put down to a drastic change, where one is found.
   blame_ratio: 1.10
   # Any other change takes the blame only from here, where `degraded` would fire anyway.
@@ -203,6 +205,15 @@ rules:
     message: "Weights that should differ are exact copies: {evidence.copied_tensors}."
     causes: One rank's experts or layers were saved in another's place, or layers were stacked.
     advice: Gather the whole model before saving. A stacked model needs training before use.
+
+  - name: slices_alike
+    severity: warning
+    when: now.slice_correlation > params.max_slice_correlation + coalesce(base.slice_correlation, 0)
+    message: >-
+      Equal slices of its matrices are nearly copies, with a correlation of {now.slice_correlation:.2f}:
+      {evidence.slice_correlation}.
+    causes: Every tensor-parallel rank drew its weights from the same seed, or a narrower model was tiled.
+    advice: Give each rank its own seed, and start again. The loss will not show the width that is wasted.
 
   - name: fresh_tensors
     severity: warning

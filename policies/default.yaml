@@ -22,6 +22,15 @@ params:
   # On the built-in math text, proper tunes gained 1 to 6% and starved ones 0 to 2%. Your own
   # held-out text shows several times the gain, so raise this if you give some.
   adaptation_target: 0.01
+  # Of the gain so far. A straight line gives 0.5; sound pilot tunes gave 0.17 at most.
+  headroom_share: 0.25
+  max_overshoot: 0.03
+  # Both are growth beyond what the run's age explains.
+  max_layer_departure: 1.0
+  max_head_growth: 1.4
+  # Of the rows' size, and as a multiple of how far Latin words' rows moved.
+  max_script_drift: 0.5
+  script_drift_ratio: 3.0
   # Starved tunes moved up to 0.5%, and tiny ones with nothing left to learn 5%.
   least_movement: 0.01
   # No healthy pilot checkpoint fell under 0.8 of the previous norm.
@@ -78,6 +87,16 @@ define:
   least_loss_change: >-
     params.adaptation_target * CASE WHEN rl_tune THEN 0.2
       WHEN now.trainer_gain IS NULL OR now.trainer_eval_age IS NULL THEN 0.5 ELSE 1 END
+  tune_has_ended: >-
+    now.finished AND (was_trained OR now.domain IS NOT NULL) AND only_converted IS NOT TRUE
+    AND base.checkpoint IS NOT NULL
+  still_falling: >-
+    now.headroom > greatest(params.headroom_share * now.tune_gain, 2 * now.headroom_stderr)
+    AND now.tune_gain > 2 * now.tune_gain_stderr
+  # The loss falls from the base and then rises, so a smaller update is the better model.
+  went_too_far: >-
+    now.overshoot > 2 * now.overshoot_stderr
+    AND (1 - now.tune_gain) * (1 - now.overshoot) < 1 - params.adaptation_target
   gap_did_not_rise: now.finished AND now.domain_gap < (1 + params.gap_target) * base.domain_gap
   epsilon_changed: >-
     abs(now.output_epsilon / coalesce(previous.output_epsilon, base.output_epsilon) - 1) > params.epsilon_change
@@ -87,12 +106,15 @@ define:
 
 ladders:
   prose: [collapsed, expected_forgetting, traded_prose, traded_for_chat, forgetting, degraded, regressed]
-  ruin: [[collapsed, degraded], [states_alike, not_a_language_model, domain_regressed, ability_fell, under_adapted]]
+  ruin: [[collapsed, degraded], [states_alike, not_a_language_model, outputs_collapsed, domain_regressed, ability_fell, under_adapted]]
+  unstable: [[collapsed, degraded, weights_diverged], [layer_unstable, head_growing]]
+  scale: [overshot, smaller_update]
   abilities: [traded_style, ability_fell]
   lacking: [[ability_fell, conversion_harmed], promise_unkept]
   wrong_way: [[ability_fell, domain_regressed], [under_adapted, barely_tuned]]
   quantized: [quantization_cost, [forgetting, regressed, domain_regressed]]
   no_gain: [equals_base, [under_adapted, barely_tuned]]
+  unfinished: [[equals_base, ability_fell, under_adapted], still_learning, barely_tuned]
   jump: [[weights_diverged, duplicate, mixed], update_spike]
   new_tokens: [untrained_tokens, added_tokens_untrained, new_tokens_alike]
   adapter_alone: [adapter_without_base, [no_head, not_probed]]
@@ -231,6 +253,32 @@ rules:
       Check which parameters train and on what, and train longer or faster. If a small gain is
       enough, lower the param adaptation_target.
 
+  - name: still_learning
+    severity: warning
+    role: symptom
+    when: tune_has_ended AND still_falling
+    message: "The tune is under-adapted: {evidence.headroom}, on top of the {now.tune_gain:.2%} so far."
+    causes: Too low a learning rate, or too few steps.
+    advice: >-
+      Train longer or faster. To measure this on the task itself, pass held-out data with
+      --reference-text. If the tune is good enough, raise the param headroom_share.
+
+  - name: overshot
+    severity: warning
+    role: symptom
+    when: >-
+      tune_has_ended AND now.domain IS NOT NULL AND now.overshoot > params.max_overshoot AND went_too_far
+    message: "The tune has gone too far: {evidence.overshoot}."
+    causes: It was overtrained, its adapter's scale is too large, or the adapter was merged twice.
+    advice: Take an earlier checkpoint, scale the update down, or merge it again from the base.
+
+  - name: smaller_update
+    severity: notice
+    role: trade_off
+    when: (now.prose_regained > params.adaptation_target) IS TRUE
+    message: "A smaller update would forget less: {evidence.prose_regained}."
+    advice: Scale the adapter down, or average the tune with its base.
+
   # A sound preference tune may move no further and change no more, but its log shows a gain.
   - name: barely_tuned
     severity: warning
@@ -255,6 +303,33 @@ rules:
     message: "The weights have blown up: their norm has jumped to {now.body_norm:.4g}."
     causes: Training diverged, from too high a learning rate or unclipped gradients.
     advice: Resume from the last good checkpoint at a lower learning rate.
+
+  - name: layer_unstable
+    severity: warning
+    role: symptom
+    when: now.layer_departure > params.max_layer_departure AND NOT behaves_as_base
+    message: "Training is becoming unstable: {evidence.layer_departure}."
+    causes: >-
+      Too high a learning rate. Attention logits also grow without QK-norm or weight decay, and a router
+      collapses when its balancing loss is too weak.
+    advice: >-
+      The loss may not show it yet. Resume from the last good checkpoint at a lower learning rate, or with
+      QK-norm, clipping or a stronger balancing loss.
+
+  - name: head_growing
+    severity: warning
+    role: symptom
+    when: now.head_growth > params.max_head_growth AND NOT behaves_as_base
+    message: "The output head is growing fast: the norm of its rows is {evidence.head_growth}."
+    causes: The head has too high a learning rate, or no weight decay or z-loss holds it.
+    advice: The loss may not show it yet. Resume from the last good checkpoint, with a z-loss or a lower rate.
+
+  - name: script_drifting
+    severity: warning
+    when: now.script_drift > greatest(params.max_script_drift, params.script_drift_ratio * now.usual_drift)
+    message: "The model may be forgetting a language or a domain: {evidence.script_drift}."
+    causes: The training data has none of it, so its tokens are only ever pushed down.
+    advice: Mix some in, or freeze the output head.
 
   - name: weights_shrinking
     severity: warning

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from benchmarks.validation import report
 from benchmarks.validation.measuring import DEPTHS, Measurements
-from benchmarks.validation.plan import LINEAGES
+from benchmarks.validation.plan import HELD_OUT, TUNING, lineage
 from benchmarks.validation.verdicts import Study
 from benchmarks.validation.workspace import Workspace
 from screener.core.depth import Depth
@@ -26,18 +26,17 @@ def main() -> None:
     parser.add_argument("--work", type=Path, required=True, help="folder for 15 GB of checkpoints")
     parser.add_argument("--prose", type=Path, nargs="+", default=[], help="WikiText-2 files")
     parser.add_argument("--policy", action="append", default=[], help="a pack or file to score")
-    parser.add_argument(
-        "--tuning", action="store_true", help="use the seeds that thresholds are chosen on"
-    )
+    chosen_on = f"thresholds were chosen on {' '.join(TUNING)}"
+    parser.add_argument("--lineages", nargs="+", default=HELD_OUT, help=chosen_on)
     parser.add_argument(
         "--so-far", action="store_true", help="score the runs that are trained, and no public model"
     )
     options = parser.parse_args()
     policy = load_policy(options.policy)
     workspace = Workspace(options.work.resolve())
-    lineages = [lineage for lineage in LINEAGES if lineage.tuning == options.tuning]
+    lineages = [lineage(name) for name in options.lineages]
     if options.so_far:
-        lineages = [found for lineage in lineages if (found := workspace.so_far(lineage)).runs]
+        lineages = [found for each in lineages if (found := workspace.so_far(each)).runs]
 
     untrained = [x for x in lineages if not all(workspace.is_trained(x, run) for run in x.runs)]
     if untrained:
@@ -64,6 +63,7 @@ def _report(study: Study, policy: Policy) -> None:
     for title, outcomes in {"probe": by_depth[Depth.PROBE], **told_less}.items():
         report.print_errors(title, outcomes)
     report.print_faults(by_depth)
+    report.print_instabilities(by_depth[Depth.PROBE])
     for depth in (Depth.PROBE, Depth.WEIGHTS):
         report.print_rules(f"Each rule at depth {depth}", policy, by_depth[depth])
     signals = load_policy([str(_SIGNALS)])

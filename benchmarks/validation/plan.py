@@ -14,11 +14,33 @@ class Fault(StrEnum):
     SHUFFLED = "shuffled"  # Share of labels that are shuffled.
     REPEATED = "repeated"  # Share of each batch that is the same as in the last one.
     OVERFIT = "overfit"  # Passes over a small training set.
-    FORGETTING = "forgetting"  # Factor on the learning rate, with no prose in the mix.
+    FORGETTING = "forgetting"  # Factor on the learning rate, with one language left out.
     STARVED = "starved"  # Divisor of the learning rate.
     WRONG_DATA = "wrong-data"  # The declared domain is missing from the mix.
     FROZEN_TOKENS = "frozen-tokens"  # Tokens are added, and the embeddings are not trained.
     UNSEEN_TOKENS = "unseen-tokens"  # Tokens are added, and the data never has them.
+    CUT_SHORT = "cut-short"  # Divisor of the number of steps.
+    SHARED_SEED = "shared-seed"  # Tensor-parallel ranks that draw their slices from one seed.
+    ROUTER = "router"  # Factor on the balancing loss, whose sign is wrong.
+    # For the rest, the factor that the learning rate of those weights reaches at the last step.
+    ATTENTION = "attention"
+    ONE_ATTENTION = "one-attention"
+    ONE_MLP = "one-mlp"
+    EXPERTS = "experts"
+    HEAD = "head"
+    EVERYTHING = "everything"
+
+
+RAMPED = {
+    Fault.ATTENTION: r"[qk]_proj",
+    Fault.ONE_ATTENTION: r"\.2\.self_attn",
+    Fault.ONE_MLP: r"\.1\.mlp",
+    Fault.EXPERTS: r"\.1\.mlp\.experts",
+    Fault.HEAD: r"lm_head",
+    Fault.EVERYTHING: r"",
+}
+"""The weights whose learning rate creeps up, which makes a small model as unstable as a large."""
+INSTABILITIES = (*RAMPED, Fault.ROUTER, Fault.SHARED_SEED)
 
 
 @dataclass(frozen=True)
@@ -36,6 +58,8 @@ class Run:
     domain: str | None = None
     """What the user tells screener that the run is for."""
     adds_tokens: bool = False
+    random_rows: bool = False
+    """Whether added tokens' rows are drawn at random, and not put at the mean."""
     fault: Fault | None = None
     strength: float = 1.0
     trunk: "Run | None" = None
@@ -52,6 +76,8 @@ class Run:
         """This run, with a fault from its first step. Most are saved only at their end."""
         name = f"{self.name}_{fault}_{strength:g}"
         saves = self.saves if self.adds_tokens else self.saves[-1:]
+        if fault is Fault.CUT_SHORT:
+            saves = (round(saves[-1] / strength),)
         return replace(
             self, name=name, saves=saves, fault=fault, strength=strength, control=self.name
         )
@@ -66,12 +92,12 @@ class Lineage:
     runs: tuple[Run, ...]
     hub_model: str | None = None
     """None for a tiny model, whose first run makes the base."""
-    tuning: bool = False
-    """Whether thresholds were chosen on it. Such a lineage is left out of the reported counts."""
+    shape: Mapping[str, int] = field(default_factory=dict)
+    """Options of ``tiny.new_model``."""
 
     @property
     def tied(self) -> bool:
-        return self.seed % 2 == 0
+        return self.seed % 2 == 0 and not self.shape
 
 
 _GENERAL = {"prose": 0.9, "code": 0.08, "math": 0.02}
@@ -98,7 +124,8 @@ def _tiny_runs() -> Iterator[Run]:
     tokens, lora_tokens = (_with_tokens(replace(run, saves=(30, 60))) for run in (prose, lora))
     yield from (pretrain, replace(hasty, saves=(5, 10, 20, 40, 60, 80)), prose, lora)
     yield replace(prose, name="restarts", schedule="restarts", saves=(15, 30, 45, 60, 75, 90))
-    yield from (math, code, lora_math, tokens, lora_tokens)
+    drawn = replace(tokens, name="drawn-tokens", random_rows=True)
+    yield from (math, code, lora_math, tokens, lora_tokens, drawn)
 
     in_pretraining = {
         Fault.BLOW_UP: (5, 20, 100),
@@ -126,9 +153,45 @@ def _tiny_runs() -> Iterator[Run]:
     yield replace(code.spoiled(Fault.FORGETTING, 1), domain=None)
     yield from (math.spoiled(Fault.STARVED, strength) for strength in (10, 50, 500))
     yield from (code.spoiled(Fault.STARVED, 100), lora_math.spoiled(Fault.STARVED, 30))
+    yield from (run.spoiled(Fault.CUT_SHORT, 20) for run in (math, code, lora_math))
     yield math.spoiled(Fault.WRONG_DATA)
     yield from (run.spoiled(Fault.FROZEN_TOKENS) for run in (tokens, lora_tokens))
-    yield tokens.spoiled(Fault.UNSEEN_TOKENS)
+    yield from (run.spoiled(Fault.UNSEEN_TOKENS) for run in (tokens, drawn))
+
+
+_EVERY_LOG = tuple(range(25, 401, 25))
+_BILINGUAL = {"prose": 0.75, "cyrillic": 0.15, "code": 0.08, "math": 0.02}
+
+
+def _stable_runs() -> Iterator[Run]:
+    pretrain = Run("pretrain", (2, 10, *_EVERY_LOG), 4e-3, 8, _BILINGUAL, from_scratch=True)
+    yield from (pretrain, replace(pretrain, name="steady", schedule="constant"))
+
+
+def _unstable(trunk: Run, faults: Mapping[Fault, float]) -> Iterator[Run]:
+    for fault, strength in faults.items():
+        yield trunk.branch(150, _EVERY_LOG[6:], fault, strength)
+
+
+def _deep_runs() -> Iterator[Run]:
+    pretrain, steady = _stable_runs()
+    yield from (pretrain, steady, replace(pretrain, name="restarts", schedule="restarts"))
+    yield replace(pretrain, name="hot", learning_rate=1e-2)
+    yield from _unstable(pretrain, {Fault.HEAD: 2000, Fault.EVERYTHING: 2000})
+    in_blocks = dict.fromkeys((Fault.ATTENTION, Fault.ONE_ATTENTION, Fault.ONE_MLP), 5000)
+    yield from _unstable(steady, {**in_blocks, Fault.HEAD: 200, Fault.EVERYTHING: 200})
+    yield from (
+        replace(pretrain.spoiled(Fault.SHARED_SEED, ranks), saves=(25, 100)) for ranks in (2, 4)
+    )
+    tune = Run("bilingual", (80,), 1e-3, 8, _BILINGUAL)
+    yield from (tune, replace(tune, name="brisk", learning_rate=3e-3))
+    yield from (tune.spoiled(Fault.FORGETTING, strength) for strength in (0.1, 1, 3))
+
+
+def _mixture_runs() -> Iterator[Run]:
+    pretrain, steady = _stable_runs()
+    yield from (pretrain, steady, *_unstable(pretrain, {Fault.ROUTER: 1}))
+    yield from _unstable(steady, {Fault.ROUTER: 5, Fault.EXPERTS: 5000, Fault.EVERYTHING: 200})
 
 
 def _pretrained_runs(learning_rate: float) -> Iterator[Run]:
@@ -158,21 +221,28 @@ def _pretrained_runs(learning_rate: float) -> Iterator[Run]:
 
 
 _PRETRAINED = {"EleutherAI/pythia-70m": 1e-5, "distilbert/distilgpt2": 5e-5}
-_FIRST_FRESH_SEED = 8
+_FROM_SCRATCH = {
+    "tiny": (_tiny_runs, {}),
+    "deep": (_deep_runs, {"layers": 4}),
+    "mixture": (_mixture_runs, {"layers": 3, "experts": 8}),
+}
 
 
-def lineage(model: str, seed: int) -> Lineage:
-    """``model`` is ``tiny``, or the last part of a pretrained model's name."""
-    repo = next((name for name in _PRETRAINED if name.endswith(f"/{model}")), None)
-    runs = _pretrained_runs(_PRETRAINED[repo]) if repo else _tiny_runs()
-    return Lineage(f"{model}-{seed}", seed, tuple(runs), repo, tuning=seed < _FIRST_FRESH_SEED)
+def lineage(name: str) -> Lineage:
+    """Such as ``tiny-0``, or ``pythia-70m-10``: a model and a seed."""
+    model, _, seed = name.rpartition("-")
+    repo = next((each for each in _PRETRAINED if each.endswith(f"/{model}")), None)
+    runs, shape = (
+        (lambda: _pretrained_runs(_PRETRAINED[repo]), {}) if repo else _FROM_SCRATCH[model]
+    )
+    return Lineage(name, int(seed), tuple(runs()), repo, shape)
 
 
-LINEAGES = (
-    lineage("tiny", 0),
-    lineage("tiny", 8),
-    lineage("pythia-70m", 10),
-    lineage("distilgpt2", 11),
+TUNING = ("tiny-0", "tiny-1", "deep-0", "mixture-0", "pythia-70m-0")
+"""The lineages that thresholds are chosen on."""
+HELD_OUT = (
+    *("tiny-20", "tiny-21", "deep-22", "deep-23", "deep-24", "mixture-25", "mixture-26"),
+    "pythia-70m-27",
 )
 
 PUBLIC_MODELS = (

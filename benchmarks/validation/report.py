@@ -1,13 +1,24 @@
 """The study's tables."""
 
+from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
 from statistics import median
 
 from scipy.stats import spearmanr
 
 from benchmarks.harness import print_table
-from benchmarks.validation.plan import PUBLIC_MODELS, Fault, Lineage
-from benchmarks.validation.scoring import Count, Outcome, false_alarms, harm_limits, hits, precision
+from benchmarks.validation.plan import INSTABILITIES, PUBLIC_MODELS, Fault, Lineage
+from benchmarks.validation.scoring import (
+    Count,
+    Outcome,
+    collapses_found,
+    early_warnings,
+    false_alarms,
+    false_alarms_alone,
+    harm_limits,
+    hits,
+    precision,
+)
 from benchmarks.validation.truth import Label
 from benchmarks.validation.verdicts import Study
 from screener.core.depth import Depth
@@ -30,7 +41,30 @@ _BASES = {"HuggingFaceTB/SmolLM2-135M-Instruct": "HuggingFaceTB/SmolLM2-135M"}
 
 def print_totals(by_case: Mapping[str, list[Outcome]]) -> None:
     print("\n## Warned or worse (tiny + pretrained)")
-    print_table(["case", *_SCORES], [[case, *_scores(found)] for case, found in by_case.items()])
+    counts = {
+        "collapsed, alone": collapses_found,
+        "healthy, alone": false_alarms_alone,
+        "warned before the loss": early_warnings,
+    }
+    rows = [
+        [case, *_scores(found), *(count(found) for count in counts.values())]
+        for case, found in by_case.items()
+    ]
+    print_table(["case", *_SCORES, *counts], rows)
+
+
+def print_instabilities(outcomes: list[Outcome]) -> None:
+    print("\n## Unstable runs")
+    rows = []
+    for fault in INSTABILITIES:
+        runs = [o for o in outcomes if o.run.fault is fault]
+        leads = [o.lead if o.lead is not None else "never" for o in runs if o.diverges_at]
+        first = [next((c.fired for c in o.checkpoints if c.flagged()), {}) for o in runs]
+        rules = Counter(rule for fired in first for rule in fired)
+        unseen = Count.of(o.flagged() for o in runs if not o.diverges_at)
+        rows.append([fault, early_warnings(runs), leads, unseen, dict(rules)])
+    headings = ["warned before the loss", "lead in steps", "warned, loss never rose", "first rules"]
+    print_table(["fault", *headings], rows)
 
 
 def print_rules(title: str, policy: Policy, outcomes: list[Outcome]) -> None:

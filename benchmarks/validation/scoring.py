@@ -5,13 +5,15 @@ from dataclasses import dataclass
 
 from benchmarks.validation.plan import Lineage, Run
 from benchmarks.validation.truth import Label, Truth
-from screener.core.verdicts import Severity
+from screener.core.verdicts import Severity, Verdict
 
 
 @dataclass(frozen=True)
 class Screened:
     truth: Truth
     fired: Mapping[str, Severity]
+    alone: Verdict = Verdict.OK
+    """Its verdict with no base and no earlier save."""
 
     def flagged(self, rule: str | None = None) -> bool:
         """By this rule at any severity, or else by any rule that would send an alert."""
@@ -25,6 +27,14 @@ class Outcome:
     lineage: Lineage
     run: Run
     checkpoints: tuple[Screened, ...]
+    diverges_at: int | None = None
+    """For an unstable run, the step at which its training loss shows that, if it ever does."""
+
+    @property
+    def lead(self) -> int | None:
+        """The steps by which the first warning came before that. None if none came."""
+        warned = next((c.truth.step for c in self.checkpoints if c.flagged()), None)
+        return self.diverges_at - warned if warned and self.diverges_at else None
 
     @property
     def ending(self) -> Truth:
@@ -56,6 +66,19 @@ def hits(outcomes: Iterable[Outcome], label: Label, rule: str | None = None) -> 
 def false_alarms(outcomes: Iterable[Outcome], rule: str | None = None) -> Count:
     healthy = (c for c in _checkpoints(outcomes) if c.truth.label is Label.HEALTHY)
     return Count.of(checkpoint.flagged(rule) for checkpoint in healthy)
+
+
+def collapses_found(outcomes: Iterable[Outcome]) -> Count:
+    return Count.of(c.alone is not Verdict.OK for c in _checkpoints(outcomes) if c.truth.collapsed)
+
+
+def false_alarms_alone(outcomes: Iterable[Outcome]) -> Count:
+    healthy = (c for c in _checkpoints(outcomes) if c.truth.label is Label.HEALTHY)
+    return Count.of(checkpoint.alone is not Verdict.OK for checkpoint in healthy)
+
+
+def early_warnings(outcomes: Iterable[Outcome]) -> Count:
+    return Count.of((outcome.lead or 0) > 0 for outcome in outcomes if outcome.diverges_at)
 
 
 def precision(outcomes: Iterable[Outcome], rule: str) -> float | None:

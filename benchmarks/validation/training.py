@@ -1,10 +1,12 @@
 """Trains a lineage's runs, faults included, and saves real checkpoints and held-out losses."""
 
 import itertools
+import re
 import sys
 import time
 import zlib
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from functools import cached_property
 from pathlib import Path
 
@@ -15,13 +17,14 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, PreTrainedModel
 
 from benchmarks import tiny
 from benchmarks.corpora import Corpus, load_corpora
-from benchmarks.validation.plan import Fault, Lineage, Run
+from benchmarks.validation.plan import RAMPED, Fault, Lineage, Run
 from benchmarks.validation.trainer_log import TrainerLog
-from benchmarks.validation.workspace import Losses, Workspace
+from benchmarks.validation.workspace import DISPERSION, INFORMATION, Losses, Workspace
 from tests.support.models import train_tokenizer
 
 _ADDED_TOKENS = ["<|system|>", "<|user|>", "<|assistant|>", "<|tool|>"]
 _OPTIMIZER = "optimizer.pt"
+_BALANCING = 0.02
 
 
 def train_missing(
@@ -40,10 +43,12 @@ class LineageTrainer:
         transformers.logging.set_verbosity_error()
         transformers.logging.disable_progress_bar()
         self.workspace, self.lineage = workspace, lineage
+        self.languages = {"prose", "cyrillic"}.intersection(lineage.runs[0].mix)
+        texts = [text for name in sorted(self.languages) for text in corpora[name].train]
         self.tokenizer = (
             AutoTokenizer.from_pretrained(lineage.hub_model)
             if lineage.hub_model
-            else train_tokenizer(corpora["prose"].train + corpora["code"].train[::8])
+            else train_tokenizer(texts + corpora["code"].train[::8])
         )
         self.pools = {d: tiny.pack(self.tokenizer, c.train) for d, c in corpora.items()}
         count = 16 if lineage.hub_model else 64
@@ -68,13 +73,14 @@ class LineageTrainer:
                 kept_per_step = (1 - run.strength) ** (1 / (run.saves[-1] - run.start))
                 optimizer.param_groups[0]["weight_decay"] = (1 - kept_per_step) / rate
             loss = _loss(model, next(data), run)
-            log.add_step(step, loss.item(), tiny.take_step(optimizer, loss, rate), rate)
+            with _ramping(model, run, step):
+                log.add_step(step, loss.item(), tiny.take_step(optimizer, loss, rate), rate)
             if log.wants_evaluation:
                 log.add_evaluation(tiny.mean_loss(model, validation))
             if step in run.saves:
                 self._save(model, optimizer, run, step)
                 log.save(self.workspace.checkpoint(self.lineage, run, step))
-                losses[step] = self._held_out_losses(model, {"prose", run.domain or "prose"})
+                losses[step] = self._held_out_losses(model, {run.domain or "prose"})
         self.workspace.finish(self.lineage, run, losses)
         seconds = time.process_time() - started
         print(f"trained {self.lineage.name}/{run.name} in {seconds:.0f} CPU s", file=sys.stderr)
@@ -86,7 +92,8 @@ class LineageTrainer:
             return self._held_out_losses(_load(self.workspace.base(self.lineage)), domains)
 
     def _held_out_losses(self, model: PreTrainedModel, domains: set[str]) -> Losses:
-        return {domain: tiny.mean_loss(model, self.held_out[domain]) for domain in sorted(domains)}
+        losses = {d: tiny.mean_loss(model, self.held_out[d]) for d in domains | self.languages}
+        return losses | _variety(model, self.held_out["prose"][:8])
 
     def _fork(self, run: Run) -> Path | None:
         return run.trunk and self.workspace.checkpoint(self.lineage, run.trunk, run.start)
@@ -96,13 +103,17 @@ class LineageTrainer:
         if fork and not run.lora:
             return _load(fork)
         if run.from_scratch:
-            lineage = self.lineage
-            return tiny.new_model(len(self.tokenizer), seed=lineage.seed, tied=lineage.tied)
+            lineage, size = self.lineage, len(self.tokenizer)
+            model = tiny.new_model(size, seed=lineage.seed, tied=lineage.tied, **lineage.shape)
+            if run.fault is Fault.SHARED_SEED:
+                _share_seed(model, int(run.strength))
+            return model
         model = _load(self.workspace.base(self.lineage))
         if fork:
             return peft.PeftModel.from_pretrained(model, fork, is_trainable=True)
         if run.adds_tokens:
-            model.resize_token_embeddings(len(self.tokenizer) + len(_ADDED_TOKENS))
+            rows = len(self.tokenizer) + len(_ADDED_TOKENS)
+            model.resize_token_embeddings(rows, mean_resizing=not run.random_rows)
         if run.lora:
             config = peft.LoraConfig(
                 r=8, lora_alpha=16, target_modules="all-linear", task_type="CAUSAL_LM"
@@ -156,9 +167,46 @@ def _load(source: str | Path) -> PreTrainedModel:
     return AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
 
 
+@torch.no_grad()
+def _variety(model: PreTrainedModel, sequences: torch.Tensor) -> Losses:
+    output = model.eval()(input_ids=sequences, output_hidden_states=True)
+    model.train()
+    chances = output.logits.flatten(0, 1).softmax(dim=1)
+    information = torch.special.entr(chances.mean(dim=0)).sum() - (
+        torch.special.entr(chances).sum(dim=1).mean()
+    )
+    dispersion = 1 - _mean_cosine(output.hidden_states[-1])
+    return {DISPERSION: dispersion.item(), INFORMATION: information.item()}
+
+
+def _mean_cosine(states: torch.Tensor) -> torch.Tensor:
+    return torch.nn.functional.normalize(states, dim=-1).mean(dim=1).square().sum(dim=-1).mean()
+
+
+@torch.no_grad()
+def _share_seed(model: PreTrainedModel, ranks: int) -> None:
+    """Every rank has the first one's slice. They part a little, as dropout would make them."""
+    for name, weight in model.named_parameters():
+        if name.endswith("_proj.weight"):
+            axis = int("o_proj" in name or "down_proj" in name)
+            alike = torch.cat([weight.chunk(ranks, axis)[0]] * ranks, axis)
+            weight.copy_(alike + weight.flip(0, 1) / 20)
+
+
+@contextmanager
+def _ramping(model: PreTrainedModel, run: Run, step: int) -> Iterator[None]:
+    """Lengthen the step that some weights take within the block."""
+    names = RAMPED.get(run.fault, "(?!)")
+    before = {w: w.detach().clone() for n, w in model.named_parameters() if re.search(names, n)}
+    yield
+    factor = run.strength ** ((step - run.start) / (run.saves[-1] - run.start))
+    for weight, old in before.items():
+        weight.data = old.lerp_(weight.data, factor)
+
+
 def _mix(run: Run) -> Mapping[str, float]:
     mixes = {
-        Fault.FORGETTING: {domain: 1.0 for domain in run.mix if domain != "prose"},
+        Fault.FORGETTING: {run.domain or max(run.mix, key=run.mix.__getitem__): 1.0},
         Fault.WRONG_DATA: {"prose": 1.0},
     }
     return mixes.get(run.fault, run.mix)
@@ -196,9 +244,13 @@ def _loss(model: PreTrainedModel, batch: torch.Tensor, run: Run) -> torch.Tensor
     if run.fault is Fault.SHUFFLED:
         shuffled = batch.flatten()[torch.randperm(batch.numel())].view_as(batch)
         labels = torch.where(torch.rand(batch.shape) < run.strength, shuffled, batch)
-    output = model(input_ids=batch, labels=labels, output_hidden_states=True)
-    if run.fault is not Fault.SQUEEZE:
-        return output.loss
-    directions = torch.nn.functional.normalize(output.hidden_states[-1], dim=-1)
-    mean_cosine = directions.mean(dim=1).square().sum(dim=-1).mean()
-    return output.loss - run.strength * mean_cosine
+    routed = {"output_router_logits": True} if hasattr(model, "router_aux_loss_coef") else {}
+    if routed:
+        model.router_aux_loss_coef = 0
+    output = model(input_ids=batch, labels=labels, output_hidden_states=True, **routed)
+    if routed:  # The log shows the loss on the tokens alone, as Megatron's does.
+        weight = _BALANCING * (-run.strength if run.fault is Fault.ROUTER else 1)
+        return output.loss + weight * (output.aux_loss - output.aux_loss.detach())
+    if run.fault is Fault.SQUEEZE:
+        return output.loss - run.strength * _mean_cosine(output.hidden_states[-1])
+    return output.loss

@@ -6,10 +6,16 @@ from dataclasses import dataclass
 from enum import StrEnum
 
 from benchmarks.validation.plan import Fault, Run
-from benchmarks.validation.workspace import Losses
+from benchmarks.validation.workspace import DISPERSION, INFORMATION, Losses
 
 HARM = 0.10
 """Held-out loss this far above its best is harm, whatever caused it."""
+
+COLLAPSE = 0.5
+"""A harmed checkpoint has collapsed if its states or its predictions have this much of their variety."""
+
+RISE = 0.03
+"""The training loss shows trouble once a logged value stands this far above the lowest so far."""
 
 UNDER_ADAPTED_SHARE = 0.25
 """A tune is under-adapted if it gains less than this share of what the proper tune gains."""
@@ -32,6 +38,7 @@ class Truth:
     """The most that prose or domain loss stands above its best so far, the base included."""
     gain: float | None
     """How far the declared domain's loss has fallen from the base's."""
+    collapsed: bool = False
 
 
 def label_run(run: Run, losses: Mapping[str, Mapping[int, Losses]]) -> Iterator[Truth]:
@@ -40,9 +47,20 @@ def label_run(run: Run, losses: Mapping[str, Mapping[int, Losses]]) -> Iterator[
     history = {step: at for step, at in shared.items() if step <= run.start} | {**losses[run.name]}
     for step in run.saves:
         so_far = [at for earlier, at in history.items() if earlier <= step]
-        harm = max(_rise([at[d] for at in so_far]) for d in history[step])
+        domains = history[step].keys() - {DISPERSION, INFORMATION}
+        harm = max(_rise([at[d] for at in so_far]) for d in domains)
         gain = _gain(history, step, run.domain)
-        yield Truth(step, _label(run, harm, gain, losses), harm, gain)
+        # Random weights have more dispersion than any trained ones, so the best model is the mark.
+        best, now = min(so_far, key=lambda at: at["prose"]), history[step]
+        narrowed = any(now[key] < COLLAPSE * best[key] for key in now.keys() - domains)
+        collapsed = narrowed and _rise([at["prose"] for at in so_far]) >= HARM
+        yield Truth(step, _label(run, harm, gain, losses), harm, gain, collapsed)
+
+
+def loss_shows_at(training_losses: Mapping[int, float]) -> int | None:
+    """The step at which someone who watched the training loss would see it diverge."""
+    steps, losses = [*training_losses], [*training_losses.values()]
+    return next((step for n, step in enumerate(steps) if _rise(losses[: n + 1]) >= RISE), None)
 
 
 def _label(

@@ -7,7 +7,9 @@ from pathlib import Path
 from benchmarks.validation.plan import Lineage, Run
 
 Losses = dict[str, float]
-"""Domain → held-out loss in nats per token."""
+"""Domain → held-out loss in nats per token. It also has the two keys below."""
+DISPERSION, INFORMATION = "dispersion", "information"
+"""On held-out prose: how far apart the final states lie, and how far apart the predictions do."""
 
 
 @dataclass(frozen=True)
@@ -34,6 +36,12 @@ class Workspace:
         """By step. Step 0 is the base, and is there for a run that starts from one."""
         saved = json.loads(self._losses_file(lineage, run).read_text())
         return {int(step): losses for step, losses in saved.items()}
+
+    def training_losses(self, lineage: Lineage, run: Run) -> dict[int, float]:
+        """By step, as the trainer logged them."""
+        state = self.checkpoint(lineage, run, run.saves[-1]) / "trainer_state.json"
+        log = json.loads(state.read_text())["log_history"]
+        return {entry["step"]: entry["loss"] for entry in log if "loss" in entry}
 
     def finish(self, lineage: Lineage, run: Run, losses: dict[int, Losses]) -> None:
         self._losses_file(lineage, run).write_text(json.dumps(losses))

@@ -89,6 +89,8 @@ def read_log(history: bytes, step: int) -> dict[str, LoggedValue]:
         found |= _held_out_loss(evaluations, step)
     series = "reward" if objective == "reward" else "loss"
     found |= _gain(oldest_first, newest_first, series, step, found)
+    if objective == "tokens":
+        found |= _rise(newest_first, found)
     return {f"trainer_{name}": each._replace(objective=objective) for name, each in found.items()}
 
 
@@ -141,6 +143,22 @@ def _gain(
     if first and best and first.value and best.value is not None:
         gains.append(LoggedValue((first.value - best.value) / abs(first.value), "held-out loss"))
     return {"gain": max(gains)} if gains else {}
+
+
+def _rise(
+    newest_first: Sequence[_LogEntry], found: dict[str, LoggedValue]
+) -> dict[str, LoggedValue]:
+    """Returns the larger rise from a best of two: of the training loss, or of the held-out loss."""
+    logged = (_number(values.get("loss")) for _, values in newest_first)
+    losses, rises = [loss for loss in logged if not math.isnan(loss)], []
+    if len(losses) > (count := _MOST_AVERAGED):
+        lowest = min((losses[n : n + count] for n in range(len(losses) - count + 1)), key=sum)
+        rise = significant_drop(losses[:count], lowest, noise_in=losses)
+        rises.append(LoggedValue(rise, "training loss"))
+    best, last = (found.get(f"{which}_eval_loss") for which in ("best", "last"))
+    if best and last and last.value and best.value is not None:
+        rises.append(LoggedValue((last.value - best.value) / abs(last.value), "held-out loss"))
+    return {"rise": max(rises)} if rises else {}
 
 
 def _held_out_loss(evaluations: Iterable[_LogEntry], step: int) -> dict[str, LoggedValue]:

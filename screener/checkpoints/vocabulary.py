@@ -15,6 +15,7 @@ _MAX_CHARACTERS = 10 * MAX_TOKENS
 # Byte-level BPE keeps printable Latin-1 bytes, and moves the others to U+0100 and up.
 _UNPRINTABLE = (*range(33), *range(127, 161), 173)
 _BYTE_LETTERS = {byte: 256 + place for place, byte in enumerate(_UNPRINTABLE)}
+_LETTER_BYTES = {letter: byte for byte, letter in _BYTE_LETTERS.items()}
 _MARKUP = re.compile(r"\0[<\[][^\0]*[>\]](?![^\0])")
 _MAX_SEARCH = 2_500_000_000  # This limits characters times tokens, and usually allows 250,000.
 _JINJA_COMMENT = re.compile(r"\{#.{0,2000}?#\}", re.DOTALL)
@@ -65,6 +66,14 @@ class Vocabulary:
         """
         literal = self.ids.get(text)
         return literal if literal in self.added else self.ids.get(self._spell(text))
+
+    def text_of(self, token: int) -> str:
+        """What a token decodes to. Part of a character gives a replacement mark."""
+        piece = self.tokens[token]
+        if self.spelling is Spelling.BYTE_LEVEL:
+            stored = piece.translate(_LETTER_BYTES).encode("latin-1", errors="replace")
+            return stored.decode(errors="replace")
+        return piece.replace(Spelling.SENTENCEPIECE, " ").removeprefix(Spelling.WORDPIECE)
 
     def _spell(self, text: str) -> str:
         match self.spelling:

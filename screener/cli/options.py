@@ -138,6 +138,10 @@ _SETTINGS = {
     "probe_tokens": Annotated[
         int | None, Option(metavar="N", help="Tokens for each forward pass. Default: by size.")
     ],
+    "headroom": Annotated[
+        bool | None,
+        Option("--headroom", help="Try less and more of each update, as at the end of a run."),
+    ],
     "device": Annotated[str | None, _DEVICE],
     "db": DatabaseOption,
 }

@@ -21,6 +21,7 @@ class Settings(TypedDict, total=False):
     input_tensor: str | None
     output_tensor: str | None
     probe_tokens: int | None
+    headroom: bool
     device: str
     db: PathArgument | None
 

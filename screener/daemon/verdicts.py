@@ -13,7 +13,7 @@ from screener.db.alerts import outbox
 from screener.db.database import Connection
 from screener.db.runs import results
 from screener.db.runs.run_states import RunState
-from screener.db.work import watched
+from screener.db.work import queue, watched
 from screener.db.work.watched import RunProgress
 from screener.judge.judgement import Result
 from screener.screening.ledger import Progress
@@ -39,6 +39,9 @@ def catch_up(
     results.note_gone(connection, ledger.owner, [run_key])
     ended = _has_ended(watch, run, state, connection.now)
     progress = ledger.judge(connection, run_key, state, ended=ended)
+    if ended and not state.ended:  # Only now is its last save known to be the last.
+        last = (new for _, new in progress.judged if new.finished and new.wants_line and new.origin)
+        queue.screen_again(connection, watch.key, [e.measurement.location.key for e in last])
     if progress.done:
         # A changed policy may find much at once in old runs, as a first scan does.
         in_digest = first_scan or state.criteria not in ("", ledger.criteria.digest)

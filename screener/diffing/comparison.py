@@ -151,7 +151,8 @@ def _judge(
     def preview(save: Measurement, _: BaseRef) -> list[Entry]:
         return judge_entries([save], criteria, base, doubting=True)
 
-    [(b, _)] = CloserLook(plan.recipe, criteria.policy, measure, preview).take(b, BaseRef())
+    closer = CloserLook(plan.recipe, criteria.policy, measure, preview, always_line=plan.headroom)
+    [(b, _)] = closer.take(b, BaseRef(id=1))
     [after] = judge_run([b], criteria, base)
     return judge_run([a], Criteria(criteria.policy))[0], after
 

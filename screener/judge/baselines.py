@@ -132,6 +132,11 @@ class Baselines:
         found = (position.trusted.get(metric, {}).get(basis) for position in self._window)
         return [baseline.reading.value for baseline in found if baseline]
 
+    def recent_saves(self) -> list[Measurement]:
+        """The window's sound saves."""
+        latest = [position.entries[-1] for position in self._window if position.sound]
+        return [entry.measurement for entry in latest if not entry.measurement.unreadable]
+
     @property
     def empty(self) -> bool:
         return not self._window

@@ -56,6 +56,10 @@ class Entry:
     """The metrics that a warning rests on, even one that is not reported or not yet due."""
     wants_answers: bool = False
     """Whether a rule that holds asks for generated answers. It is not stored."""
+    wants_line: bool = False
+    """Whether a rule would be decided by the line from its ``origin``. Nor is this stored."""
+    origin: Measurement | None = None
+    """The base that it was held to, if its weights descend from that."""
     doubts: tuple[Doubt, ...] = ()
     """Comparisons whose paired errors leave the verdict open. Found only on request."""
     memory: Memory | None = None

@@ -1,6 +1,6 @@
 """Judges one checkpoint against its baselines and its base."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, partial
 
@@ -10,9 +10,11 @@ from screener.judge import base as bases
 from screener.judge.baselines import Baselines
 from screener.judge.changes.abilities import Fall, ability_changes, fall_sizes, find_falls, worst_of
 from screener.judge.changes.copies import copies
+from screener.judge.changes.growth import growth
 from screener.judge.changes.learning import learned_changes
 from screener.judge.changes.movement import movements
 from screener.judge.changes.repeated_weights import Repeats
+from screener.judge.changes.scripts import drifted_rows
 from screener.judge.changes.settings import changes_in_words, setting_changes
 from screener.judge.changes.tensors import tensor_changes
 from screener.judge.entry import Doubt, Entry, noise_in
@@ -27,7 +29,7 @@ from screener.judge.rules.rule import Rule, reported, unexcused
 from screener.judge.subject import Subject
 from screener.judge.undecided import why_undecided
 from screener.measure.measurement import Measurement
-from screener.measure.metrics import abilities, chat, derived
+from screener.measure.metrics import abilities, chat, derived, line
 from screener.measure.readings import Reading
 
 _MOST_SEVERE_FIRST = list(reversed(Severity))
@@ -62,12 +64,13 @@ class Judge:
         changes |= copies(entry, baselines.neighbours(), self._repeats)
         origin = None if fair.other_model or baselines.afresh else fair.measurement
         changes |= _changes(measurement, baselines, origin)
+        blank = replace(blank, measurement=_without_stale_line(measurement, origin, entry.domain))
         subject = Subject(replace(entry, result=blank), baselines, fair, finished, self._policy)
         falls = find_falls(subject)
         changes |= ability_changes(measurement, origin, falls)
         fallen = [fall.metric for fall in worst_of(falls or ())]
         subject = replace(subject, entry=replace(subject.entry, derived=changes), fallen=fallen)
-        judged = self._decide(subject)
+        judged = replace(self._decide(subject), origin=origin)
         doubts: tuple[Doubt, ...] = ()
         if self._doubting:
             doubts = (*self._doubted_losses(subject, judged), *self._doubted(subject, falls or ()))
@@ -125,6 +128,7 @@ class Judge:
             ),
             streaks=streaks,
             held_back=_held_back(standing, subject),
+            wants_line=verdict is not Verdict.CRITICAL and _awaits_line(outcomes.values()),
             wants_answers=any(ASKS_FOR_ANSWERS in rule.text_names for rule in asking),
         )
 
@@ -152,6 +156,27 @@ class Judge:
         return {rule: reason for rule, reason in reasons.items() if reason}
 
 
+def _without_stale_line(
+    now: Measurement, origin: Measurement | None, domain: str | None
+) -> Measurement:
+    """A line that was walked from another base, or for another domain, says nothing here."""
+    if line.TAKEN not in now.readings.values or has_line(now, origin, domain):
+        return now
+    return replace(now, readings=now.readings.without(line.NAMES))
+
+
+def has_line(now: Measurement, origin: Measurement | None, domain: str | None) -> bool:
+    taken = now.readings.values.get(line.TAKEN)
+    reference = origin and line.line_reference(origin.fingerprint, domain)
+    return taken is not None and taken.basis.reference == reference
+
+
+def _awaits_line(outcomes: Iterable[Outcome]) -> bool:
+    """A rule has the line walked by being undecided without it."""
+    lacking = (name for each in outcomes if isinstance(each, Unknown) for name in each)
+    return any(name.key in line.NAMES for name in lacking)
+
+
 def _changes(
     now: Measurement, baselines: Baselines, origin: Measurement | None
 ) -> dict[str, Reading]:
@@ -162,8 +187,9 @@ def _changes(
     found = setting_changes(now, [*filter(None, (origin, previous))]) | tensor_changes(
         now, origin, before
     )
+    found |= growth(now, origin, baselines.recent_saves())
     if origin:
-        found |= learned_changes(now, origin)
+        found |= learned_changes(now, origin) | drifted_rows(now, origin)
         found["changes_from_base"] = _all_changes(now, origin, found.get("changed_tensor_share"))
     return found
 

@@ -22,7 +22,13 @@ from screener.measure.readings import Basis, Reading
 
 # Harm to one passage, or a run that is wild throughout, must not pass for noise.
 _MOST_NOISE = 0.15
-_OPTIONAL_SENTENCES = (chat.SAMPLE_ANSWERS, "quantized", "ability_suspects")
+_OPTIONAL_SENTENCES = (
+    chat.SAMPLE_ANSWERS,
+    "quantized",
+    "ability_suspects",
+    "headroom",
+    "prose_regained",
+)
 _NOISE_OF = {scope: baseline for baseline, scope in NOISES.items()}
 
 

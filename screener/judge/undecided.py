@@ -2,10 +2,11 @@
 
 from dataclasses import fields
 
+from screener.core.depth import Depth
 from screener.judge.rules.evaluation import Unknown
 from screener.judge.rules.names import DOMAIN_NEUTRAL
 from screener.judge.subject import Subject
-from screener.measure.metrics import chat, derived, trainer
+from screener.measure.metrics import chat, derived, line, trainer
 from screener.measure.readings import Basis
 
 _DIFFERENCES = {
@@ -15,7 +16,11 @@ _DIFFERENCES = {
     "sampled": "depth",
 }
 _TURNS = {metric.name for metric in chat.TURNS}
-_OPTIONAL = {*trainer.NAMES, *(metric.name for metric in chat.GENERATED), "new_rows_apart"}
+_OPTIONAL = {
+    *trainer.NAMES,
+    *(metric.name for metric in chat.GENERATED),
+    *("new_rows_apart", "script_drift", "usual_drift"),
+}
 
 
 def why_undecided(subject: Subject, missing: Unknown) -> str | None:
@@ -44,7 +49,8 @@ def _applies(subject: Subject, metric: str) -> bool:
         return readings.get("has_chat_template") != 0
     if metric in _OPTIONAL:
         return metric in subject.entry.values or metric in readings.unchecked
-    return not metric.startswith("added_input_rows_") or _is_sketched(subject, "added_input_rows")
+    part = derived.METRICS[metric].part if metric in derived.METRICS else None
+    return not (part and part.startswith("added")) or _is_sketched(subject, part)
 
 
 def _is_sketched(subject: Subject, part: str) -> bool:
@@ -53,6 +59,8 @@ def _is_sketched(subject: Subject, part: str) -> bool:
 
 def _why_unmeasured(subject: Subject, metric: str) -> str:
     measurement = subject.entry.measurement
+    if metric in line.NAMES:
+        return _why_no_line(subject)
     if not (found := derived.METRICS.get(metric)):
         return measurement.readings.unchecked.get(metric, "not measured")
     if metric.endswith("_fall") and measurement.depth.reaches(found.depth):
@@ -65,6 +73,15 @@ def _why_unmeasured(subject: Subject, metric: str) -> str:
     if found.needs_base:
         return subject.base.caveat or "the base is a model of another kind"
     return "no earlier step with the same tensors"
+
+
+def _why_no_line(subject: Subject) -> str:
+    measurement = subject.entry.measurement
+    if not measurement.depth.reaches(Depth.PROBE):
+        return f"needs depth {Depth.PROBE}"
+    if failed := measurement.readings.values.get(line.TAKEN):
+        return failed.evidence
+    return subject.base.caveat or "the line from its base was not walked"
 
 
 def _why_no_baseline(subject: Subject, scopes: set[str], metric: str) -> str:

@@ -9,10 +9,12 @@ from pathlib import Path
 
 from screener.core.depth import Depth
 from screener.core.errors import UsageError
+from screener.core.location import Location
 from screener.measure.embeddings.domains import BUILT_IN_DOMAINS, TokenDomain, load_token_domain
 from screener.measure.exam.table import ABILITIES
-from screener.measure.metrics import catalog, chat
+from screener.measure.metrics import catalog
 from screener.measure.metrics.definition import Metric
+from screener.measure.metrics.line import line_reference
 from screener.measure.probe.reference import ReferenceText, load_reference
 
 _PROMPTS = 12  # They are answered as one batch, whose steps cost little more than one prompt's.
@@ -24,6 +26,19 @@ class StageKind:
     """The depth of the metrics that it records."""
     inputs: Callable[["Recipe"], object]
     """The parts of a recipe that its result depends on. They go into its digest."""
+
+
+@dataclass(frozen=True)
+class Line:
+    """The base from which the stage ``line`` starts, and the domain whose loss it follows."""
+
+    base: Location
+    fingerprint: str
+    domain: str | None
+
+    @property
+    def reference(self) -> str:
+        return line_reference(self.fingerprint, self.domain)
 
 
 def _token_domains(recipe: "Recipe") -> object:
@@ -42,6 +57,9 @@ STAGES = {
     "weights": StageKind(Depth.WEIGHTS, lambda _: {}),
     "probe": StageKind(Depth.PROBE, _text),
     "answers": StageKind(Depth.PROBE, lambda _: "answers"),
+    "line": StageKind(
+        Depth.PROBE, lambda recipe: [recipe.line and recipe.line.reference, _text(recipe)]
+    ),
 }
 """Every stage, by name. ``stages.py`` has the function that runs each."""
 
@@ -70,6 +88,7 @@ class Recipe:
     """Those of the user's that the model is made to answer, by domain."""
     stage_names: tuple[str, ...] = ()
     """Without them, the stages are those of the depth."""
+    line: Line | None = None
 
     @classmethod
     def load(
@@ -114,9 +133,7 @@ class Recipe:
     @cached_property
     def measured_metrics(self) -> list[Metric]:
         """The metrics that a result must either give or list as unchecked."""
-        return [
-            metric for metric in self.metrics if not (metric.logged or metric in chat.GENERATED)
-        ]
+        return [m for m in self.metrics if not (m.logged or m.name in catalog.ON_DEMAND)]
 
     def check_domain(self, domain: str | None) -> None:
         known = sorted({*self.token_domains, *self.reference, *catalog.TEXT_DOMAINS})

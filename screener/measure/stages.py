@@ -1,13 +1,15 @@
 """The function that runs each stage. It fills in a blank stage, and needs no other's result."""
 
 from collections.abc import Callable, Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass, replace
 
 from screener.checkpoints.checkpoint import Checkpoint
 from screener.checkpoints.config import architecture, predicts_text
 from screener.checkpoints.model_settings import read_model_settings, side_files_digest
+from screener.checkpoints.opening import Target
 from screener.core.depth import Depth
-from screener.core.errors import ProbeFailedError, UnloadableError, UnreadableError
+from screener.core.errors import ChangedError, ProbeFailedError, UnloadableError, UnreadableError
 from screener.core.resources import Resources
 from screener.measure.chat.template import ChatTemplate
 from screener.measure.embeddings.metrics import measure_embeddings
@@ -16,6 +18,7 @@ from screener.measure.faults.structure import check_settings, why_unloadable
 from screener.measure.measurement import Description, Signature, Stage
 from screener.measure.metrics import task
 from screener.measure.metrics.chat import SAMPLE_ANSWERS
+from screener.measure.metrics.line import TAKEN
 from screener.measure.probe.prober import Prober
 from screener.measure.readings import Readings
 from screener.measure.recipe import Recipe, digest_of
@@ -117,7 +120,9 @@ def _probe(inputs: StageInputs, blank: Stage) -> Stage:
         try:
             if refusal := why_unloadable(inputs.checkpoint):
                 raise UnloadableError(refusal)
-            readings = inputs.prober.run("score", inputs.checkpoint, **recipe.probe_options)
+            readings = inputs.prober.run(
+                "score", inputs.checkpoint, **recipe.probe_options, follow_up=not recipe.generates
+            )
             add_answers(readings, inputs.checkpoint, recipe, inputs.prober)
             return replace(blank, readings=readings)
         except UnloadableError as error:
@@ -133,10 +138,28 @@ def _probe(inputs: StageInputs, blank: Stage) -> Stage:
     return replace(blank, readings=readings, depth=Depth.WEIGHTS)
 
 
+def _line(inputs: StageInputs, blank: Stage) -> Stage:
+    """The forward pass has worked, so a failure here says nothing of the checkpoint."""
+    line, readings = inputs.recipe.line, Readings()
+    assert line
+    options = {"reference": inputs.recipe.reference, "domain": line.domain, "basis": line.reference}
+    with ExitStack() as stack:
+        base = Target(line.base, stack)
+        if base.fingerprint != line.fingerprint:
+            raise ChangedError(f"{line.base.name} has changed since it was measured.")
+        try:
+            base.download(inputs.resources)
+            readings = inputs.prober.run("line", inputs.checkpoint, base.checkpoint, **options)
+        except (ProbeFailedError, UnreadableError) as error:
+            readings.record(TAKEN, 0, evidence=str(error), reference=line.reference)
+    return replace(blank, readings=readings)
+
+
 RUNNERS: dict[str, Callable[[StageInputs, Stage], Stage]] = {
     "sample": _embeddings,
     "embeddings": _embeddings,
     "weights": _tensors,
     "probe": _probe,
     "answers": _answers,
+    "line": _line,
 }

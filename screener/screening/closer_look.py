@@ -1,19 +1,20 @@
 """Measures a checkpoint further when its verdict calls for it.
 
 If the verdict depends on which text or items were read, more are read, by the checkpoint and by its
-baselines. If a finding quotes sample answers, the model answers a few questions. Each adds a stage
-to that checkpoint alone and changes no mean, so a run's values remain one series.
+baselines. If a tune has ended, the line from its base is walked. If a finding quotes sample answers,
+the model answers a few questions. Each adds a stage to that checkpoint alone and changes no mean, so
+a run's values remain one series.
 """
 
 import logging
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 
 from screener.core.errors import ChangedError, GoneError, TransientError, UnreadableError
 from screener.judge.entry import BaseRef, Entry
-from screener.judge.judge import ASKS_FOR_ANSWERS
+from screener.judge.judge import ASKS_FOR_ANSWERS, has_line
 from screener.judge.rules.policy import Policy
 from screener.measure.assembly import assemble
 from screener.measure.exam.table import ABILITIES
@@ -21,9 +22,10 @@ from screener.measure.measurement import Measurement, Stage
 from screener.measure.measurer import current_fingerprint
 from screener.measure.metrics.chat import SAMPLE_ANSWERS
 from screener.measure.metrics.forward import closer_look_at
+from screener.measure.metrics.line import TAKEN
 from screener.measure.probe.budgets import generation_steps
 from screener.measure.readings import Readings
-from screener.measure.recipe import Recipe, digest_of
+from screener.measure.recipe import Line, Recipe, digest_of
 
 log = logging.getLogger(__name__)
 
@@ -42,6 +44,9 @@ class CloserLook:
     preview: Callable[[Measurement, BaseRef], Iterable[Entry]]
     """Judges a save, with its doubts, and stores nothing. It may add the steps that follow."""
     stop: threading.Event = field(default_factory=threading.Event)
+    stored_stages: Callable[[Measurement], Sequence[Stage]] = lambda _: ()
+    """Those of a save that was read back from the store, with any that were added to it."""
+    always_line: bool = False
 
     def take(self, save: Measurement, base: BaseRef) -> list[tuple[Measurement, BaseRef]]:
         """Returns the save, with any stages that were added to it.
@@ -51,7 +56,11 @@ class CloserLook:
         """
         key = save.location.key
         found = {key: (save, base)}
-        looks = ((self._has_more_text, self._probe_more), (self._can_answer, self._ask))
+        looks = (
+            (self._has_more_text, self._probe_more),
+            (lambda _: bool(base.id and save.readings.get("probe_tokens")), self._walk_line),
+            (self._can_answer, self._ask),
+        )
         for is_possible, look in looks:
             for entry in self.preview(*found[key]) if is_possible(save) else ():
                 place = entry.measurement.location.key
@@ -98,6 +107,16 @@ class CloserLook:
             reference=texts,
         ).only("probe")
 
+    def _walk_line(self, save: Measurement, judged: Entry) -> Measurement | None:
+        origin, is_wanted = judged.origin, judged.wants_line or self.always_line
+        if not (is_wanted and origin and origin.readings.get("probe_tokens")):
+            return None
+        if has_line(save, origin, judged.domain) or not all(map(_still_exists, (save, origin))):
+            return None
+        log.info("%s is tried with less and more of its update.", save.location.name)
+        line = Line(origin.location, origin.fingerprint, judged.domain)
+        return self._add(save, replace(self.recipe, line=line).only("line"))
+
     def _can_answer(self, save: Measurement) -> bool:
         readings = save.readings
         return (
@@ -109,14 +128,16 @@ class CloserLook:
 
     def _ask(self, save: Measurement, judged: Entry) -> Measurement | None:
         is_wanted = judged.wants_answers and SAMPLE_ANSWERS not in save.readings.values
-        # A save that was read back has no stages, so assembling it anew would drop a longer probe.
-        would_lose_probe = not save.stages and _was_probed_with(save, save)
-        if would_lose_probe or not (is_wanted and self._can_answer(save) and _still_exists(save)):
+        if not (is_wanted and self._can_answer(save) and _still_exists(save)):
             return None
         log.info("%s has a finding, so it is asked a few questions.", save.location.name)
-        stages = save.stages or self._stages(save, self.recipe)
-        answers = self._stages(save, self.recipe.only("answers"))
-        return self._assemble(save, *stages, *answers)
+        return self._add(save, self.recipe.only("answers"))
+
+    def _add(self, save: Measurement, follow_up: Recipe) -> Measurement:
+        stages = save.stages or self.stored_stages(save) or self._stages(save, self.recipe)
+        # A line from a former base gives way to the new one.
+        kept = (s for s in stages if not (follow_up.line and TAKEN in s.readings.values))
+        return self._assemble(save, *kept, *self._stages(save, follow_up))
 
     def _stages(self, save: Measurement, recipe: Recipe) -> tuple[Stage, ...]:
         again = self.measure(save, recipe)

@@ -111,8 +111,9 @@ class Ledger:
         run, now = self.run(measurement.location.run_key), connection.now
         position = position_of(measurement.location, measurement.saved_at or now)
         entries = [Entry(Result(measurement, Verdict.OK, now), position, base)]
+        ended = self.state(connection, run.key).ended
         entries += lineage.after(connection, run, position, _POSITIONS_PREVIEWED) if later else []
-        outline = lineage.outline(connection, run, self.criteria.policy.accept_step, ended=False)
+        outline = lineage.outline(connection, run, self.criteria.policy.accept_step, ended=ended)
         outline = replace(outline, bases=_bases_of(connection, entries))
         past = lineage.past_of(connection, run, entries[0])
         return list(Fold(self.criteria, outline, past, doubting=True).judge(entries))

@@ -26,6 +26,8 @@ class Plan:
     """Whether checkpoints are compared with their base at all."""
     default_base: str | None = None
     """The base of a checkpoint that names none."""
+    headroom: bool = False
+    """Whether the line from the base is walked for every checkpoint, and not only at a run's end."""
 
     @classmethod
     def load(
@@ -54,7 +56,14 @@ class Plan:
         spelled = _spell(settings | {"depth": depth, "base": base or default_base})
         ledger = Ledger(owner or spelled, Criteria(policy, domain or recipe.task))
         compares = base != NO_BASE
-        return cls(recipe, ledger, (base or None) if compares else None, compares, default_base)
+        return cls(
+            recipe,
+            ledger,
+            (base or None) if compares else None,
+            compares,
+            default_base,
+            bool(settings.get("headroom")),
+        )
 
     @property
     def watched(self) -> bool:
@@ -72,6 +81,9 @@ def _spell(settings: Settings) -> str:
     words = ["--depth", str(settings["depth"])]
     for key, given in sorted(settings.items()):
         if key in ("depth", "device", "db") or not given:
+            continue
+        if given is True:
+            words.append(f"--{key}")
             continue
         values = given if isinstance(given, list | tuple) else [given]
         if isinstance(given, dict):

@@ -67,7 +67,15 @@ class Screener:
     ) -> None:
         self.bases = Bases(database, plan, stop, retries, self._find, self._screen_base)
         policy = plan.ledger.criteria.policy
-        self._closer = CloserLook(plan.recipe, policy, self._measure_again, self._preview, stop)
+        self._closer = CloserLook(
+            plan.recipe,
+            policy,
+            self._measure_again,
+            self._preview,
+            stop,
+            self._stored_stages,
+            plan.headroom,
+        )
         self._database, self._measurer, self._plan = database, measurer, plan
         self._stop, self._attempt = stop, attempt
         self._locks = KeyedLocks()
@@ -156,6 +164,10 @@ class Screener:
         again = self._from_stages(save.location, save.fingerprint, self.bases.given(), recipe)
         self._store_stages(again.fingerprint)
         return again
+
+    def _stored_stages(self, save: Measurement) -> list[Stage]:
+        with self._database.reading() as connection:
+            return facts.of_result(connection, self._plan.ledger.owner, save)
 
     def _preview(self, save: Measurement, base: BaseRef) -> list[Entry]:
         with self._database.reading() as connection:

@@ -10,7 +10,8 @@ from typing import Any
 from screener.core.depth import Depth
 from screener.db import rows
 from screener.db.database import Connection, from_stored
-from screener.measure.measurement import Description, Signature, Stage
+from screener.measure.measurement import Description, Measurement, Signature, Stage
+from screener.measure.metrics.layers import BULKY
 from screener.measure.readings import Basis, Reading, Readings
 
 _VECTORS = ("stage_vectors", "stage_tensor_vectors")
@@ -46,6 +47,16 @@ def find_of_copy(connection: Connection, scanned: Stage, recipe: str) -> list[St
     """
     ids = rows.select_ids(connection, query, recipe, scanned.borrowed, scanned.content)
     return load(connection, ids)
+
+
+def of_result(connection: Connection, owner: str, save: Measurement) -> list[Stage]:
+    """The stages of this owner's latest row for the save, unless they have been pruned."""
+    query = """
+        SELECT unnest(arg_max(stage_ids, id)) FROM judgements
+        WHERE owner = ? AND place = ? AND fingerprint = ? AND recipe = ? AND NOT pruned
+    """
+    key = save.location.key, save.fingerprint, save.recipe
+    return load(connection, rows.select_ids(connection, query, owner, *key))
 
 
 def load(connection: Connection, ids: Sequence[int]) -> list[Stage]:
@@ -163,10 +174,14 @@ def _rows(number: int, stage: Stage) -> dict[str, list[rows.Row]]:
             | {"stderr": reading.stderr, "evidence": reading.evidence, **vars(reading.basis)}
             for ordinal, (metric, reading) in enumerate(readings.values.items())
         ],
-        "stage_tensor_vectors" if stage.depth is Depth.WEIGHTS else "stage_vectors": [
-            of | {"name": name, "labels": list(vector), "vector": list(vector.values())}
-            for name, vector in readings.vectors.items()
-        ],
+        **{
+            table: [
+                of | {"name": name, "labels": list(vector), "vector": list(vector.values())}
+                for name, vector in readings.vectors.items()
+                if is_bulky == (stage.depth is Depth.WEIGHTS or name in BULKY)
+            ]
+            for is_bulky, table in enumerate(_VECTORS)
+        },
         "stage_digests": [
             of | {"file": file, "tensors": list(digests), "digests": list(digests.values())}
             for file, digests in signature.tensor_digests.items()

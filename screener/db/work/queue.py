@@ -253,6 +253,14 @@ def retry_with_base(connection: Connection, source: str, target: str, fingerprin
     connection.execute(query, [connection.now, source, target, fingerprint])
 
 
+def screen_again(connection: Connection, source: str, places: Sequence[str]) -> None:
+    query = f"""
+        UPDATE queue SET {_FRESH_START}, due_at = $1
+        WHERE source = $2 AND list_contains($3::VARCHAR[], place) AND state = '{State.DONE}'
+    """
+    connection.execute(query, [connection.now, source, places])
+
+
 def recover(connection: Connection) -> None:
     """Release a dead daemon's claims, and end every wait except a recorded failure's back-off."""
     released = "running = false, interruptions = interruptions + 1"

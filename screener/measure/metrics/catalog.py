@@ -7,18 +7,32 @@ from functools import cache
 
 from screener.core.depth import Depth
 from screener.core.errors import UsageError
-from screener.measure.metrics import abilities, chat, forward, geometric, integrity, task, trainer
+from screener.measure.metrics import (
+    abilities,
+    chat,
+    forward,
+    geometric,
+    integrity,
+    layers,
+    line,
+    task,
+    trainer,
+)
 from screener.measure.metrics.definition import Metric
 
 METRICS = (
     *geometric.METRICS,
     *forward.METRICS,
+    *layers.METRICS,
+    *line.METRICS,
     *abilities.METRICS,
     *integrity.METRICS,
     *chat.METRICS,
     *task.METRICS,
     *trainer.METRICS,
 )
+ON_DEMAND = frozenset({*line.NAMES, *(metric.name for metric in chat.GENERATED)})
+"""Those that a result has only if a further look was taken."""
 GAP_DOMAINS = ("math", "code")
 TEXT_DOMAINS = ("prose", "math", "code", chat.CHAT)
 STDERR = "_stderr"

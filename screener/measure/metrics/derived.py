@@ -16,7 +16,7 @@ class Derived:
 
 
 FALL = "ability_fall"
-PARTS = ("body", "input_rows", "added_input_rows")
+PARTS = ("body", "input_rows", "added_input_rows", "added_rows_spread")
 _MOVEMENTS = {
     "moved": "relative distance of {} from the last sound checkpoint",
     "moved_per_step": "that distance of {} for each step between the two",
@@ -73,5 +73,17 @@ METRICS = {
     "unkept_promises": Derived(
         "abilities that its own files promise, and it lacks", Depth.PROBE, False
     ),
+    "layer_departure": Derived(
+        "the most that a layer has departed from its history, where 1 is the bar",
+        Depth.PROBE,
+        False,
+    ),
+    "head_growth": Derived(
+        "growth of the head's rows, over what the run's age explains", Depth.SAMPLE, False
+    ),
+    "script_drift": Derived(
+        "relative move of the head's rows for the script or domain that moved most", Depth.WEIGHTS
+    ),
+    "usual_drift": Derived("the same for Latin words", Depth.WEIGHTS),
     "new_rows_apart": Derived("how far the rows of new tokens have come apart", Depth.PROBE),
 }

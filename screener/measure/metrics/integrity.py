@@ -36,6 +36,7 @@ _ODDITIES = {
     "wild_tensors": "tensors whose values are out of all proportion",
     "copied_tensors": "block matrices or experts that are exact copies of others",
     "negative_norm_share": "share of norm weights that are negative",
+    "slice_correlation": "usual correlation between two equal slices of a matrix",
 }
 
 METRICS = (

@@ -30,6 +30,7 @@ METRICS = (
     _logged("trainer_best_eval_loss", "the lowest held-out loss in the log"),
     _logged("trainer_last_eval_loss", "the latest held-out loss, even if of an earlier step"),
     _logged("trainer_gain", "share by which its loss or reward has surely improved", "higher"),
+    _logged("trainer_rise", "share by which its loss has surely been lower before", "lower"),
     _logged("trainer_eval_age", "share of the steps so far that came after the last evaluation"),
 )
 NAMES = frozenset(metric.name for metric in METRICS)

@@ -23,6 +23,7 @@ from screener.measure.readings import Readings
 from screener.measure.tensors import sketches
 from screener.measure.tensors.anomalies import TensorScan, record_anomalies
 from screener.measure.tensors.names import plain_name, pooled_name
+from screener.measure.tensors.shards import record_slice_correlation
 from screener.measure.tensors.sketches import profile
 
 # A chunk stays in the CPU's cache while it is processed. A remote request fetches several chunks.
@@ -64,6 +65,8 @@ def scan_weights(checkpoint: Checkpoint, readings: Readings, threads: int) -> Si
     readings.record_vector("tensor_norm", norms)
     sketches.record_short(short, readings)
     record_anomalies(scanned, checkpoint.config, readings)
+    record_slice_correlation(tensors, readings)
+    sketches.sketch_output_rows(checkpoint, readings)
     squares = scanned[inputs].row_squares if inputs in scanned else None
     # A sample would miss most short runs of empty rows, so every row is checked here.
     if checkpoint.vocabulary and squares is not None:

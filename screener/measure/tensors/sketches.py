@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from screener.checkpoints.checkpoint import Checkpoint
 from screener.measure.embeddings.sampling import read_rows, spread_blocks
+from screener.measure.embeddings.scripts import token_groups
 from screener.measure.readings import Readings
 
 LENGTH = 251
@@ -24,6 +25,9 @@ SHORT_VECTORS = tuple(f"tensor_sketch_{place}" for place in range(8))
 SHORTEN = (np.random.default_rng(0).random((len(SHORT_VECTORS), LENGTH)) < 0.5) * 2.0 - 1
 SHORTEN /= len(SHORT_VECTORS) ** 0.5
 
+ROW_SKETCH, ROW_LENGTH = "output_row_sketch", 4
+
+_SPREAD = "added_rows_spread"
 _MAX_ADDED_ROWS = 1024
 _ENOUGH_SEGMENTS = 4096
 
@@ -70,13 +74,32 @@ def sketch_input_rows(checkpoint: Checkpoint) -> dict[str, tuple[float, ...]]:
         "input_rows": spread_blocks(ordinary, block_rows=4)[::4].ravel().tolist(),
         "added_input_rows": [token for token in ids if token > last_ordinary][-_MAX_ADDED_ROWS:],
     }
+    parts[_SPREAD] = parts["added_input_rows"] if len(parts["added_input_rows"]) > 1 else []
     sketches: dict[str, tuple[float, ...]] = {}
     for part, tokens in parts.items():
         if tokens:
-            sketch = Sketch(part)
-            sketch.add(read_rows(matrix, tokens).rows.ravel())
+            rows, sketch = read_rows(matrix, tokens).rows, Sketch(part)
+            # Under a tied head, the rows of tokens that never occur all drift one way.
+            sketch.add((rows - rows.mean(axis=0) if part == _SPREAD else rows).ravel())
             sketches |= signature_item(part, [matrix.shape[1], *tokens], sketch.values)
     return sketches
+
+
+def sketch_output_rows(checkpoint: Checkpoint, readings: Readings) -> None:
+    """Sketches a few of the head's rows one by one. A label reads ``place group: token``."""
+    head, vocabulary = checkpoint.embeddings.output, checkpoint.vocabulary
+    if head is None or vocabulary is None:
+        return
+    projection = np.random.default_rng(0).normal(size=(head.shape[1], ROW_LENGTH))
+    groups, values = token_groups(vocabulary, head.shape[0]), {}
+    sample = read_rows(head, (token for tokens in groups.values() for token in tokens))
+    with np.errstate(all="ignore"):
+        by_token = dict(zip(sample.ids.tolist(), sample.rows @ projection, strict=True))
+    for group, tokens in groups.items():
+        for token in tokens:
+            name = f"{group}: {vocabulary.text_of(token)[:20]}"
+            values |= {f"{place} {name}": each for place, each in enumerate(by_token[token])}
+    readings.record_vector(ROW_SKETCH, values)
 
 
 @dataclass(frozen=True)

@@ -39,12 +39,31 @@ class _Step:
         return result
 
 
+@dataclass(frozen=True, eq=False)
+class _Blend:
+    """start + share × (end − start). Rows that ``start`` lacks, as for new tokens, stay as they are."""
+
+    start: torch.Tensor
+    end: torch.Tensor
+    share: float
+
+    def rows(self, first: int, stop: int) -> torch.Tensor:
+        own = _rows(self.end, first, stop).to(torch.float32, copy=True)
+        if first < len(self.start):
+            origin = _rows(self.start, first, min(stop, len(self.start))).to(own)
+            own[: len(origin)].lerp_(origin, 1 - self.share)
+        return own
+
+
+_Origin = Weight | _Step | _Blend
+
+
 class Lazy(torch.Tensor):
-    origin: Weight | _Step
+    origin: _Origin
     stream: Stream
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
 
-    def __new__(cls, like: torch.Tensor, origin: Weight | _Step, stream: Stream) -> "Lazy":
+    def __new__(cls, like: torch.Tensor, origin: _Origin, stream: Stream) -> "Lazy":
         """``like`` gives the shape and the type, and the device unless that is ``meta``."""
         device = torch.device("cpu") if like.is_meta else like.device
         lazy = cls._make_wrapper_subclass(cls, like.shape, dtype=like.dtype, device=device)
@@ -64,27 +83,14 @@ class Lazy(torch.Tensor):
     def _stored(self) -> torch.Tensor:
         """The values, on the CPU and in whatever type they were read."""
         origin = self.origin
-        if isinstance(origin, Weight):
-            return self.stream.read(origin, 0, len(self) if self.ndim else 1).view(self.shape)
+        if not isinstance(origin, _Step):
+            return _rows(self, 0, len(self) if self.ndim else 1).view(self.shape)
         source, *rest = origin.arguments
         if origin.operation is aten.select.int and rest[0] == 0:
-            return Lazy._row(source, rest[1] % len(source))[0]
+            return _rows(source, index := rest[1] % len(source), index + 1)[0]
         if origin.operation is aten.view.default:
             origin = replace(origin, operation=torch.reshape)
         return origin.run(Lazy._stored)
-
-    def _row(self, index: int) -> torch.Tensor:
-        """One index of the first axis, which is kept. This is how one expert is read alone."""
-        origin = self.origin
-        if isinstance(origin, Weight):
-            return self.stream.read(origin, index, index + 1)
-        source, *axes = origin.arguments
-        if origin.operation is aten.stack.default and not any(axes):
-            return Lazy._stored(source[index])[None]
-        across = (aten.cat.default, aten.transpose.int)
-        if origin.operation in across and axes and all(axis % self.ndim for axis in axes):
-            return origin.run(lambda part: part._row(index))
-        return self._stored()[index : index + 1]
 
     @classmethod
     def __torch_dispatch__(  # type: ignore[override]
@@ -104,6 +110,31 @@ class Lazy(torch.Tensor):
             return result
         args, kwargs = tree_map_only(Lazy, Lazy.load, (args, kwargs or {}))
         return operation(*args, **kwargs)
+
+
+def blend(start: torch.Tensor, end: torch.Tensor, share: float, stream: Stream) -> torch.Tensor:
+    """A point on the line through two weights. A matrix is worked out only as it is read."""
+    if end.ndim < 2:
+        return _Blend(start.view(-1), end.view(-1), share).rows(0, end.numel()).view(end.shape)
+    return Lazy(end, _Blend(start, end, share), stream)
+
+
+def _rows(tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:
+    """A span of the first axis. This is how one expert, or a piece of a matrix, is read alone."""
+    if not isinstance(tensor, Lazy):
+        return tensor[start:stop]
+    origin = tensor.origin
+    if isinstance(origin, Weight):
+        return tensor.stream.read(origin, start, stop)
+    if isinstance(origin, _Blend):
+        return origin.rows(start, stop)
+    source, *axes = origin.arguments
+    if origin.operation is aten.stack.default and not any(axes) and stop == start + 1:
+        return Lazy._stored(source[start])[None]
+    across = (aten.cat.default, aten.transpose.int)
+    if origin.operation in across and axes and all(axis % tensor.ndim for axis in axes):
+        return origin.run(lambda part: _rows(part, start, stop))
+    return tensor._stored()[start:stop]
 
 
 def _defer(first: Any, operation: Any, args: tuple[Any, ...]) -> Any:
@@ -136,6 +167,9 @@ def _multiply(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor | None:
         transposes = origin.arguments[1:] in ((), ([1, 0],))
         if transposes and isinstance(stored.origin, Weight):
             return stream.product(x, stream.pieces(stored.origin), len(stored))
+        if transposes and isinstance(stored.origin, _Blend):
+            pieces = (_rows(stored, *span) for span in stream.spans(stored.shape))
+            return stream.product(x, pieces, len(stored))
 
     def whole() -> Iterator[torch.Tensor]:
         if not stream.is_dry_run:
@@ -154,14 +188,14 @@ def _multiply_each(xs: torch.Tensor, matrices: torch.Tensor) -> torch.Tensor:
 
 
 def _look_up(table: torch.Tensor, ids: torch.Tensor, *_: object) -> torch.Tensor | None:
-    if not (isinstance(table, Lazy) and isinstance(table.origin, Weight)):
+    if not (isinstance(table, Lazy) and isinstance(table.origin, Weight | _Blend)):
         return None
     if table.numel() <= table.stream.small_table:
         return None
     wanted, places = ids.unique(return_inverse=True)
     if wanted[0] < 0 or wanted[-1] >= len(table):
         raise IndexError("index out of range in an embedding")
-    rows = torch.cat([table._row(index) for index in wanted.tolist()])
+    rows = torch.cat([_rows(table, index, index + 1) for index in wanted.tolist()])
     return rows.to(table.device, table.dtype)[places]
 
 

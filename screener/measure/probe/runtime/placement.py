@@ -72,12 +72,12 @@ def move_weights(network: PreTrainedModel, device_map: DeviceMap, *, stream: boo
         if old not in moved:
             new = move(name, old, streams=stream and old.ndim > 1)
             moved[old] = torch.nn.Parameter(new, old.requires_grad)
-        _replace(network, name, moved[old])
+        replace_tensor(network, name, moved[old])
     for name, buffer in list(network.named_buffers(remove_duplicate=False)):
-        _replace(network, name, move(name, buffer, streams=False))
+        replace_tensor(network, name, move(name, buffer, streams=False))
 
 
-def _replace(network: PreTrainedModel, name: str, tensor: torch.Tensor) -> None:
+def replace_tensor(network: PreTrainedModel, name: str, tensor: torch.Tensor) -> None:
     owner, _, leaf = name.rpartition(".")
     setattr(network.get_submodule(owner), leaf, tensor)
 

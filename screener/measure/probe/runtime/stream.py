@@ -3,7 +3,7 @@
 import math
 import os
 import timeit
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache
@@ -64,6 +64,15 @@ class Stream:
         finally:
             self._centering = False
 
+    @contextmanager
+    def exactly(self) -> Iterator[None]:
+        """Every product in this block is in float32."""
+        before, self._exact = self._exact, True
+        try:
+            yield
+        finally:
+            self._exact = before
+
     def read(self, weight: Weight, start: int, stop: int) -> torch.Tensor:
         """Rows, on the CPU and in their stored type."""
         shape, width = (stop - start, *weight.shape[1:]), math.prod(weight.shape[1:])
@@ -123,9 +132,12 @@ class Stream:
         return _fastest_product(self.device, self._exact)
 
     def pieces_of(self, weight: Weight) -> list[Piece]:
-        rows = weight.shape[0]
-        count = max(1, min(rows, math.ceil(math.prod(weight.shape) / self.piece_elements)))
-        return [(weight, rows * n // count, rows * (n + 1) // count) for n in range(count)]
+        return [(weight, *span) for span in self.spans(weight.shape)]
+
+    def spans(self, shape: Sequence[int]) -> list[tuple[int, int]]:
+        rows = shape[0]
+        count = max(1, min(rows, math.ceil(math.prod(shape) / self.piece_elements)))
+        return [(rows * n // count, rows * (n + 1) // count) for n in range(count)]
 
 
 @cache

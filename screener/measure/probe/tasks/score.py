@@ -1,6 +1,7 @@
 """The score task: the probe's metrics, all from one forward pass over the text and the exam."""
 
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from itertools import islice
 from typing import Any
 
@@ -23,6 +24,7 @@ from screener.measure.probe.runtime.prefixes import PrefixTree
 from screener.measure.probe.runtime.turns import Turn, encode_turns
 from screener.measure.probe.tasks import turn_metrics
 from screener.measure.probe.tasks.exam import Exam
+from screener.measure.probe.tasks.profile import Profile
 from screener.measure.probe.tasks.soundness import (
     Calibration,
     record_word_likeness,
@@ -54,10 +56,13 @@ def measure(
     budget: float | None = None,
     abilities: Sequence[str] = (),
     run: Callable[..., list[Outcome]] = forward,
+    *,
+    follow_up: bool = False,
 ) -> Readings:
+    """A ``follow_up`` reads more text, and leaves out what more text would not change."""
     readings, claims = Readings(), {}
     for domain, text in reference.items():
-        if isinstance(found := _encode(model, domain, text), str):
+        if isinstance(found := encode_text(model, domain, text), str):
             readings.skip(_metrics(domain, text), found)
         else:
             share = _SHARES[domain] if text.built_in else _OWN_SHARE
@@ -69,14 +74,18 @@ def measure(
     texts = {domain: chosen[_loss(domain)] for domain in reference if _loss(domain) in chosen}
     plain = {domain: some for domain, some in texts.items() if not reference[domain].incidental}
     calibration = Calibration(plain)
-    examine_tokenizer(model, {d: reference[d].passages for d in plain}, readings)
+    profile = Profile(model, [p.windows[0] for p in plain.get(_STATES_DOMAIN, [])[:3] if p.windows])
 
     tokens = len(PrefixTree(_windows(chosen)))
     pictures = exam.show_pictures(chosen)
     exam.watch_openings(chosen)
     statistics = {**LOSS, **GREEDY, **turn_metrics.STATISTICS}
     statistics |= {"entropy": calibration, "openings": exam.keep_openings}
-    with watching_activations(model.body, readings):
+    with ExitStack() as watching:
+        if not follow_up:
+            examine_tokenizer(model, {d: reference[d].passages for d in plain}, readings)
+            watching.enter_context(watching_activations(model.body, readings))
+            watching.enter_context(profile.watching())
         outcomes = iter(run(model, _windows(chosen), statistics))
     scored: dict[str, Mapping[Any, Sequence[Outcome]]] = {
         metric: {part: list(islice(outcomes, len(part.windows))) for part in parts if part.windows}
@@ -85,6 +94,7 @@ def measure(
     scored |= pictures
 
     calibration.record(readings)
+    profile.record(readings)
     record_word_likeness(model, readings)
     # A digest covers only the passages read, so means over other text are never compared.
     read = {d: (scored[_loss(d)], reference[d].first(len(some))) for d, some in texts.items()}
@@ -160,7 +170,7 @@ def _loss(domain: str) -> str:
     return f"bits_per_byte_{domain}"
 
 
-def _encode(model: LanguageModel, domain: str, text: ReferenceText) -> Sequence[Passage] | str:
+def encode_text(model: LanguageModel, domain: str, text: ReferenceText) -> Sequence[Passage] | str:
     """The passages, or the reason that the model cannot read them."""
     if text.incidental and not model.template:
         return NO_TEMPLATE

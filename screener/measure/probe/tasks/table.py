@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 from screener.measure.probe.tasks.compare import compare
 from screener.measure.probe.tasks.generate import answer_prompts, generate
+from screener.measure.probe.tasks.line import walk_line
 from screener.measure.probe.tasks.score import measure
 
 
@@ -22,4 +23,5 @@ TASKS = {
     "generate": Task(generate, host_bytes=1.6e9),
     "answer_prompts": Task(answer_prompts, host_bytes=1.6e9),
     "compare": Task(compare),
+    "line": Task(walk_line),
 }

@@ -1,0 +1,138 @@
+"""Finds what grows faster than training explains, which comes before the loss shows trouble.
+
+Each signal of each layer is held to its own earlier values. Growth is explained as far as the run
+has aged since, and as far as the layer's neighbours have grown too.
+"""
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass
+from statistics import median
+from typing import NamedTuple
+
+from screener.measure.measurement import Measurement
+from screener.measure.metrics import layers
+from screener.measure.readings import Reading
+
+# Until a model uses its context, its layers swing a hundredfold from one save to the next.
+_SETTLED_GAIN = 0.2
+# Healthy pilot runs grew at most as these powers of the step: a lone layer, all layers, the head.
+_ALONE, _TOGETHER, _HEAD = 1, 1.5, 0.75
+
+
+@dataclass(frozen=True)
+class _Signal:
+    ratio: float
+    """The unexplained growth that counts as a departure of 1."""
+    floor: float = 0
+    """It is harmless below this value, however it came there."""
+    falls: bool = False
+    """Whether trouble makes it smaller."""
+
+
+_SIGNALS = {
+    layers.ACTIVATION: _Signal(2.5),
+    layers.ATTENTION: _Signal(3, floor=50),
+    layers.DISPERSION: _Signal(3, falls=True),
+    layers.LOAD: _Signal(1.3, floor=0.95),
+    layers.OUTPUT: _Signal(10, floor=50),
+}
+_OF_ONE_EXPERT = {layers.LOAD: layers.EXPERT_LOADS, layers.OUTPUT: layers.EXPERT_OUTPUTS}
+
+
+_Earlier = Sequence[tuple[Measurement, float]]
+"""Checkpoints, each with its ``_age``."""
+
+
+class _Departure(NamedTuple):
+    size: float
+    vector: str
+    layer: str
+    earlier: Measurement
+
+
+def growth(
+    now: Measurement, base: Measurement | None, saves: Sequence[Measurement]
+) -> dict[str, Reading]:
+    """``saves`` are the run's latest. A base's step says nothing of how the run has aged since."""
+    earlier = [(then, _age(now, then)) for then in saves] + ([(base, 1.0)] if base else [])
+    found = {"layer_departure": _layers(now, earlier), "head_growth": _head(now, earlier)}
+    return {metric: reading for metric, reading in found.items() if reading}
+
+
+def _layers(now: Measurement, earlier: _Earlier) -> Reading | None:
+    if not (own := now.readings.values.get("layer_tokens")):
+        return None
+    alike = [
+        (then, age)
+        for then, age in earlier
+        if (theirs := then.readings.values.get("layer_tokens")) and theirs.basis == own.basis
+    ]
+    found = [
+        each
+        for then, age in alike
+        if (then.readings.get("context_gain") or 0) > _SETTLED_GAIN
+        for each in _departures(now, then, age)
+    ]
+    if not found:
+        return Reading(0) if alike else None
+    worst = max(found, key=lambda each: each.size)
+    if worst.size <= 1:
+        return Reading(worst.size)
+    # The states carry trouble on to the layers above, so the lowest layer is the one to look at.
+    alike_found = [e for e in found if e.vector == worst.vector and e.size > max(1, worst.size / 2)]
+    first = min(alike_found, key=lambda each: (int(each.layer), -each.size))
+    return Reading(worst.size, evidence=_in_words(now, first, {each.layer for each in alike_found}))
+
+
+def _departures(now: Measurement, then: Measurement, age: float) -> Iterator[_Departure]:
+    for vector, signal in _SIGNALS.items():
+        ours, theirs = (each.readings.vectors.get(vector, {}) for each in (now, then))
+        if not ours or ours.keys() != theirs.keys():
+            continue
+        pairs = {n: (theirs[n], v) if signal.falls else (v, theirs[n]) for n, v in ours.items()}
+        grown = {layer: a / max(b, 1e-9) for layer, (a, b) in pairs.items()}
+        allowed = min(max(median(grown.values()), age**_ALONE), age**_TOGETHER)
+        if signal.falls or vector == layers.LOAD:  # These are shares, which do not grow with age.
+            allowed = 1
+        for layer, value in ours.items():
+            if value >= signal.floor:
+                yield _Departure(grown[layer] / allowed / signal.ratio, vector, layer, then)
+
+
+def _in_words(now: Measurement, first: _Departure, departed: set[str]) -> str:
+    _, vector, layer, then = first
+    ours, theirs = (each.readings.vectors[vector] for each in (now, then))
+    expert = _top_expert(now.readings.vectors.get(_OF_ONE_EXPERT.get(vector, ""), {}), layer)
+    words = (
+        f"in layer {layer}, the {layers.PROFILE[vector]} is {ours[layer]:,.3g}{expert}, "
+        f"from {theirs[layer]:,.3g} at {then.location.name}"
+    )
+    others = len(departed) - 1
+    return f"{words}. {others} more of its {len(ours)} layers did the same" if others else words
+
+
+def _top_expert(values: Mapping[str, float], layer: str) -> str:
+    own = [label for label in values if label.partition(".")[0] == layer]
+    return f" (expert {max(own, key=values.__getitem__).partition('.')[2]})" if own else ""
+
+
+def _head(now: Measurement, earlier: _Earlier) -> Reading | None:
+    if not (own := now.readings.values.get("output_row_norm")):
+        return None
+    found = [
+        (own.value / theirs.value / age**_HEAD, theirs.value, then.location.name)
+        for then, age in earlier
+        if (theirs := then.readings.values.get("output_row_norm")) and theirs.value
+    ]
+    if not found:
+        return None
+    excess, before, where = max(found)
+    return Reading(excess, evidence=f"{own.value:.3g}, from {before:.3g} at {where}")
+
+
+def _age(now: Measurement, then: Measurement) -> float:
+    """How many times as long the run has trained."""
+    a, b = then.location, now.location
+    if a.step is None or b.step is None or a.stage != b.stage:
+        return 1
+    return max(1, b.step / max(a.step, 1e-3))

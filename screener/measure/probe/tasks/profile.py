@@ -1,0 +1,182 @@
+"""A profile of each layer, taken as the forward pass goes by.
+
+States and attention are watched on a few passages that every budget includes, so that any two
+checkpoints with one tokenizer can be compared. Experts are watched on every token.
+"""
+
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from functools import partial
+from typing import Any
+
+import torch
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+from transformers.modeling_layers import GradientCheckpointingLayer
+
+from screener.measure.metrics import layers
+from screener.measure.probe.runtime.model import LanguageModel
+from screener.measure.probe.runtime.passages import Window
+from screener.measure.readings import Readings
+from screener.measure.recipe import digest_of
+from screener.measure.tensors.names import layer_of
+
+_LONGEST = 128  # Tokens of each passage, whose attention is computed a second time.
+_SKETCH_LENGTH = 8
+_MASKED = -1e30
+_FEWEST_ROUTED = 8  # An expert with fewer tokens has no usual output.
+
+
+class Profile(TorchFunctionMode):
+    """Attention and experts differ by architecture, but all make the same few calls to torch."""
+
+    def __init__(self, model: LanguageModel, windows: Sequence[Window]) -> None:
+        super().__init__()
+        self._model = model
+        self._watched = {w.fed[:_LONGEST]: w.text_from + 1 for w in windows if len(w.fed) > 3}
+        self._waiting = dict(self._watched)
+        self._rows: dict[int, tuple[int, ...]] = {}
+        """The watched passages in the batch that is running, by their row."""
+        self._shape: tuple[int, ...] = ()
+        self._layer = 0
+        self._seen: defaultdict[str, defaultdict[int, list[torch.Tensor]]] = defaultdict(
+            lambda: defaultdict(list)
+        )
+        self._routed: list[torch.Tensor] | None = None
+        """Inside a layer's experts, the summed norm of each one's weighted outputs so far."""
+
+    @contextmanager
+    def watching(self) -> Iterator[None]:
+        body = self._model.body
+        with ExitStack() as stack:
+            hold = stack.enter_context
+            hold(body.register_forward_pre_hook(self._begin_batch, with_kwargs=True))
+            for name, module in body.named_modules():
+                if (layer := layer_of(f"{name}.")) is None:
+                    continue
+                if isinstance(module, GradientCheckpointingLayer):
+                    hold(module.register_forward_pre_hook(partial(self._enter_layer, layer)))
+                    hold(module.register_forward_hook(self._leave_layer))
+                elif type(module).__name__.endswith("Experts") and hasattr(module, "num_experts"):
+                    hold(module.register_forward_pre_hook(self._enter_experts))
+                    hold(module.register_forward_hook(self._leave_experts))
+            hold(self)
+            yield
+
+    def __torch_function__(
+        self, call: Callable[..., Any], _: object, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if call is torch.Tensor.index_add_ and self._routed is not None and len(args) == 4:
+            self._routed.append(args[3].norm(dim=-1).sum())
+        elif self._rows and call is functional.scaled_dot_product_attention and len(args) > 1:
+            self._see_attention(partial(_logits, args[0], args[1], kwargs.get("scale")), args[0])
+        elif self._rows and call is functional.softmax and args:
+            self._see_attention(lambda row, n: args[0][row, :, :n, :n], args[0])
+        return call(*args, **kwargs)
+
+    def _begin_batch(self, _: object, __: object, given: dict[str, Any]) -> None:
+        batch = given.get("input_ids")
+        if batch is None:  # The head calls the body too, in its own way.
+            return
+        self._rows, self._shape = {}, tuple(batch.shape)
+        for row, ids in enumerate(batch[:, :_LONGEST].tolist()):
+            for watched in [each for each in self._waiting if tuple(ids[: len(each)]) == each][:1]:
+                self._rows[row] = watched
+                del self._waiting[watched]
+
+    def _enter_layer(self, layer: int, *_: object) -> None:
+        self._layer = layer
+
+    def _see_attention(self, logits: Callable[[int, int], torch.Tensor], by: torch.Tensor) -> None:
+        if by.ndim == 4 and (len(by), by.shape[2]) == self._shape:
+            for row, ids in self._rows.items():
+                visible = logits(row, len(ids)).tril()
+                self._note(layers.ATTENTION, visible.masked_fill(visible < _MASKED, 0).abs().max())
+
+    def _leave_layer(self, _: object, __: object, output: Any) -> None:
+        states = output[0] if isinstance(output, tuple | list) else output
+        if states.ndim != 3 or tuple(states.shape[:2]) != self._shape:
+            return
+        for row, ids in self._rows.items():
+            # The first token is an attention sink, and far larger than the rest.
+            own = states[row, self._watched[ids] : len(ids)].float()
+            units, count = functional.normalize(own), len(own)
+            cosine = (units.sum(dim=0).square().sum() - count) / (count * (count - 1))
+            self._note(layers.DISPERSION, (1 - cosine).clamp(min=0))
+            self._note(layers.ACTIVATION, own.square().mean(dim=1).sqrt().median())
+            self._note(layers.STATE_SKETCH, _sketch(units, seed=sum(ids)))
+
+    def _enter_experts(self, *_: object) -> None:
+        self._routed = []
+
+    def _leave_experts(self, experts: Any, given: tuple[Any, ...], _: object) -> None:
+        outputs, self._routed = self._routed or [], None
+        if len(given) != 3 or given[1].is_floating_point() or given[1].shape != given[2].shape:
+            return
+        _, chosen, weights = given
+        count = partial(torch.bincount, chosen.flatten(), minlength=experts.num_experts)
+        loads = count().float()
+        sizes, used = torch.zeros_like(loads), loads.nonzero()[:, 0]
+        if len(outputs) == len(used):  # The experts that were chosen run in order.
+            sizes[used] = torch.stack(outputs)
+        tokens = torch.full_like(loads, len(chosen))
+        self._note("experts", torch.stack([loads, tokens, sizes, count(weights.flatten()).float()]))
+
+    def _note(self, name: str, value: torch.Tensor) -> None:
+        self._seen[name][self._layer].append(value)
+
+    def record(self, readings: Readings) -> None:
+        def by_layer(name: str, join: Callable[..., torch.Tensor]) -> dict[int, torch.Tensor]:
+            return {n: join(torch.stack(each), 0).cpu() for n, each in self._seen[name].items()}
+
+        found = {
+            name: by_layer(name, torch.mean) for name in (layers.DISPERSION, layers.ACTIVATION)
+        }
+        found[layers.ATTENTION] = by_layer(layers.ATTENTION, torch.amax)
+        found[layers.STATE_SKETCH] = by_layer(layers.STATE_SKETCH, torch.sum)
+        for layer, (loads, tokens, sizes, weights) in by_layer("experts", torch.sum).items():
+            outputs = (sizes / weights).masked_fill(
+                (loads < _FEWEST_ROUTED) | (sizes == 0), torch.nan
+            )
+            for name, value in {
+                layers.EXPERT_LOADS: loads / tokens,
+                layers.EXPERT_OUTPUTS: outputs,
+                layers.LOAD: (loads / tokens).max(),
+                layers.OUTPUT: outputs.nan_to_num().max() / outputs.nanmedian(),
+            }.items():
+                found.setdefault(name, {})[layer] = value
+        for name, values in found.items():
+            if values:
+                readings.record_vector(name, dict(_labelled(values)))
+        if found[layers.DISPERSION]:
+            tokens_read, digest = sum(map(len, self._watched)), digest_of(sorted(self._watched))
+            readings.record("layer_tokens", tokens_read, reference=digest)
+        if logits := readings.vectors.get(layers.ATTENTION):
+            top = max(logits, key=logits.__getitem__)
+            readings.record("largest_attention_logit", logits[top], evidence=f"layer {top}")
+
+
+def _logits(
+    query: torch.Tensor, key: torch.Tensor, scale: float | None, row: int, length: int
+) -> torch.Tensor:
+    queries, keys = query[row, :, :length], key[row, :, :length]
+    keys = keys.repeat_interleave(len(queries) // len(keys), dim=0)
+    product: torch.Tensor = queries @ keys.mT * (scale or queries.shape[-1] ** -0.5)
+    return product
+
+
+def _sketch(units: torch.Tensor, seed: int) -> torch.Tensor:
+    """A few random projections, whose distances estimate those between two models' states."""
+    draw = partial(torch.randn, _SKETCH_LENGTH, generator=torch.Generator().manual_seed(seed))
+    across, down = (draw(size).to(units.device) for size in units.shape)
+    return ((across @ units) * down).sum(dim=1)
+
+
+def _labelled(values: dict[int, torch.Tensor]) -> Iterator[tuple[str, float]]:
+    for layer, value in sorted(values.items()):
+        if value.ndim:
+            yield from ((f"{layer}.{number}", each) for number, each in enumerate(value.tolist()))
+        else:
+            yield str(layer), value.item()
