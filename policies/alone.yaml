@@ -22,7 +22,11 @@ params:
   early_steps: 200
   # Past those steps, healthy pilot runs gained 0.42 or more.
   weak_context_gain: 0.3
+  # However weak a young model is, its loss stays this near its entropy.
+  young_overconfidence: 0.4
   collapsed_loss_rise: 0.08
+  # 1 means that all tokens take the same experts. Healthy pilot runs kept 1.7 once they used context.
+  min_expert_variety: 1.25
 
 define:
   should_know_the_text: >-
@@ -73,7 +77,8 @@ rules:
     when: >-
       now.context_gain < params.mature_context_gain AND now.step IS NOT NULL AND should_know_the_text
       AND coalesce(now.trainer_rise > params.collapsed_loss_rise,
-        now.step > params.early_steps AND now.context_gain < params.weak_context_gain)
+        now.step > params.early_steps AND now.context_gain < params.weak_context_gain
+          AND abs(now.overconfidence) > params.young_overconfidence)
     message: >-
       The model's predictions have collapsed: they hardly depend on the text. Its gain from context is
       {now.context_gain:+.2f} nats a token, where a working model gains 2 or more.
@@ -81,6 +86,14 @@ rules:
     advice: >-
       Resume from the last good checkpoint at a lower learning rate. If pretraining has barely
       begun, raise the param early_steps.
+
+  - name: router_collapsed
+    severity: warning
+    role: symptom
+    when: now.expert_variety < params.min_expert_variety AND now.context_gain > params.weak_context_gain
+    message: "A router has collapsed: {evidence.expert_variety}."
+    causes: The balancing loss is too weak, has the wrong sign or was dropped, or the router is frozen.
+    advice: Resume from the last good checkpoint with a stronger balancing loss.
 
   - name: overconfident
     severity: warning

@@ -94,3 +94,10 @@ cases:
     quiet: [same_behaviour]
   - {name: top_k of 1, run: [{changed_sampling: 1, equals_base: 1}], fires: [sampling_changed], quiet: [equals_base]}
   - {name: a tune's own temperature, run: [{changed_sampling: 0}], quiet: [sampling_changed]}
+  - name: tensor-parallel ranks shared a seed
+    run: [{slice_correlation: 0.9}]
+    fires: [slices_alike]
+  - name: a tune is not blamed for its base's slices
+    base: {slice_correlation: 0.9}
+    run: [{slice_correlation: 0.9}]
+    quiet: [slices_alike]

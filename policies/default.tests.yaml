@@ -246,3 +246,54 @@ cases:
     base: {step: 100, quantized: 0, bits_per_byte_prose: 1, domain_loss: 1}
     run: [{quantized: 1, bits_per_byte_prose: 1.15, domain_loss: 2, ability_fall: 0.2}]
     fires: [conversion_harmed]
+  - name: a finished tune whose loss still falls is under-adapted
+    finished: true
+    base: {step: 0}
+    run: [{step: 80, tune_gain: 0.05, tune_gain_stderr: 0.004, headroom: 0.02, headroom_stderr: 0.002}]
+    fires: [still_learning]
+  - name: one in mid-run is not
+    finished: false
+    base: {step: 0}
+    run: [{step: 80, tune_gain: 0.05, tune_gain_stderr: 0.004, headroom: 0.02, headroom_stderr: 0.002}]
+    quiet: [still_learning]
+  - name: nor is one whose log shows that it learned some other task
+    finished: true
+    base: {step: 0}
+    run: [{step: 80, trainer_gain: 0.7, tune_gain: 0.05, tune_gain_stderr: 0.004, headroom: 0.02, headroom_stderr: 0.002}]
+    quiet: [still_learning]
+  - name: a tune that has had most of its gain is done
+    domain: math
+    finished: true
+    base: {domain_loss: 1}
+    run:
+      - {domain_loss: 0.95, tune_gain: 0.05, tune_gain_stderr: 0.004, headroom: 0.005, headroom_stderr: 0.002,
+         overshoot: -0.01, overshoot_stderr: 0.002, prose_regained: 0}
+    quiet: [still_learning, overshot, smaller_update]
+    verdict: ok
+  - name: half of the update would be the better model
+    domain: math
+    finished: true
+    base: {domain_loss: 1}
+    run: [{domain_loss: 0.98, tune_gain: 0.02, overshoot: 0.1, overshoot_stderr: 0.01, prose_regained: 0.1}]
+    fires: [overshot]
+    quiet: [smaller_update]
+  - name: a smaller update would win back prose
+    run: [{prose_regained: 0.04}]
+    fires: [smaller_update]
+    verdict: ok
+  - name: a layer and the head run away before the loss shows it
+    run: [{bits_per_byte_prose: 1}, {bits_per_byte_prose: 0.99, layer_departure: 1.5, head_growth: 1.6}]
+    fires: [layer_unstable, head_growing]
+  - name: growth that age explains
+    run: [{bits_per_byte_prose: 1}, {bits_per_byte_prose: 0.99, layer_departure: 0.7, head_growth: 1.1}]
+    quiet: [layer_unstable, head_growing]
+  - name: one script's rows move far more than the rest
+    run: [{script_drift: 0.8, usual_drift: 0.15}]
+    fires: [script_drifting]
+  - name: all rows move far
+    run: [{script_drift: 0.8, usual_drift: 0.5}]
+    quiet: [script_drifting]
+  - name: random rows under a tied head drift as one
+    base: {scored_rows: 1000}
+    run: [{scored_rows: 1004, input_rows_turned: 0.02, added_input_rows_turned: 0.13, added_rows_spread_turned: 0.03}]
+    fires: [added_tokens_untrained]

@@ -24,6 +24,7 @@ params:
   adaptation_target: 0.01
   # Of the gain so far. A straight line gives 0.5; sound pilot tunes gave 0.17 at most.
   headroom_share: 0.25
+  ample_gain: 0.2
   max_overshoot: 0.03
   # Both are growth beyond what the run's age explains.
   max_layer_departure: 1.0
@@ -42,6 +43,8 @@ params:
   added_rows_ratio: 0.01
   # Under a tied head such rows do move, but together: they stayed 0.00004 apart, and trained ones 0.04.
   twin_rows_apart: 0.001
+  # Rows that were drawn at random turned 0.21 as far among themselves as in all; trained ones 0.96.
+  added_spread_ratio: 0.4
   # The stand-ins for a forward pass. A third of their firings were false, so they are notices.
   gap_target: 0.01
   epsilon_change: 0.10
@@ -90,9 +93,13 @@ define:
   tune_has_ended: >-
     now.finished AND (was_trained OR now.domain IS NOT NULL) AND only_converted IS NOT TRUE
     AND base.checkpoint IS NOT NULL
+  # The built-in text says little of a task of the user's own, on which the log shows a large gain.
+  task_is_in_view: now.domain IS NOT NULL OR coalesce(now.trainer_gain < params.ample_gain, true)
   still_falling: >-
-    now.headroom > greatest(params.headroom_share * now.tune_gain, 2 * now.headroom_stderr)
-    AND now.tune_gain > 2 * now.tune_gain_stderr
+    now.tune_gain > 2 * now.tune_gain_stderr
+    AND (now.headroom > greatest(params.headroom_share * now.tune_gain, 2 * now.headroom_stderr)
+      OR now.tune_gain < params.adaptation_target AND now.headroom > now.headroom_stderr
+        AND (now.trainer_gain < params.adaptation_target) IS TRUE)
   # The loss falls from the base and then rises, so a smaller update is the better model.
   went_too_far: >-
     now.overshoot > 2 * now.overshoot_stderr
@@ -256,7 +263,7 @@ rules:
   - name: still_learning
     severity: warning
     role: symptom
-    when: tune_has_ended AND still_falling
+    when: tune_has_ended AND task_is_in_view AND still_falling
     message: "The tune is under-adapted: {evidence.headroom}, on top of the {now.tune_gain:.2%} so far."
     causes: Too low a learning rate, or too few steps.
     advice: >-
@@ -280,6 +287,7 @@ rules:
     advice: Scale the adapter down, or average the tune with its base.
 
   # A sound preference tune may move no further and change no more, but its log shows a gain.
+  # And where more of the same update would do harm, the tune has not stopped too soon.
   - name: barely_tuned
     severity: warning
     role: symptom
@@ -287,6 +295,7 @@ rules:
       now.finished AND now.domain IS NULL AND now.body_moved_from_base < params.least_movement
       AND now.loss_change_from_base < least_loss_change
       AND coalesce(now.trainer_gain < params.adaptation_target, true) AND was_trained
+      AND (now.headroom < -least_loss_change / 2) IS NOT TRUE
     message: >-
       The tune learned too little: it ended {now.body_moved_from_base:.2%} from its base, no loss
       changed by more than {now.loss_change_from_base:.2%}, and no log of its trainer's shows a
@@ -372,13 +381,14 @@ rules:
   - name: added_tokens_untrained
     severity: warning
     when: >-
-      now.added_input_rows_turned <= params.added_rows_ratio * now.input_rows_turned
+      (now.added_input_rows_turned <= params.added_rows_ratio * now.input_rows_turned
+          OR (now.added_rows_spread_turned < params.added_spread_ratio * now.added_input_rows_turned) IS TRUE)
         AND now.scored_rows > base.scored_rows + 1
       OR now.new_rows_apart IS NOT NULL AND now.new_rows_apart < least(params.twin_rows_apart,
         0.1 * coalesce(nullif(now.input_rows_moved_from_base, 0), now.body_moved_from_base, 0))
     message: >-
-      The added tokens have not trained: while other weights moved, their rows stood still or stayed
-      copies of one another. The tokens are {evidence.new_rows_apart}.
+      The added tokens have not trained: while other weights moved, their rows stood still, drifted
+      as one or stayed copies of one another. The tokens are {evidence.new_rows_apart}.
     causes: The embeddings are frozen, as under plain LoRA, or the tokens never occur in the data.
     advice: Train the embeddings and the head, on data tokenized with the new tokenizer.
 

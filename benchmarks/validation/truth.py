@@ -12,7 +12,7 @@ HARM = 0.10
 """Held-out loss this far above its best is harm, whatever caused it."""
 
 COLLAPSE = 0.5
-"""A harmed checkpoint has collapsed if its states or its predictions have this much of their variety."""
+"""A harmed model has collapsed if its states or predictions keep less of their variety."""
 
 RISE = 0.03
 """The training loss shows trouble once a logged value stands this far above the lowest so far."""

@@ -188,6 +188,7 @@ class EntryKeys(_Keys):
     input_tensor: Text | None = None
     output_tensor: Text | None = None
     probe_tokens: Annotated[Whole, Field(ge=1)] | None = None
+    headroom: bool = False
     channel: Text | None = None
     min_severity: Severity = Severity.WARNING
     announce_finish: bool = True

@@ -323,6 +323,7 @@ class Daemon:
     def _review(self) -> float:
         if upkeep.review(self.database, self._watches) | self._end_unwatched():
             self._wake(_MAIL)
+        self._on_news()
         return self._review_every
 
     def _end_unwatched(self) -> bool:
@@ -366,6 +367,7 @@ class Daemon:
         if self._stop.is_set():
             return
         self._review()
+        self._drain_queue()  # A run that has just ended may need one more look.
         self.queue_results()
         self._prune()
         with self.database.transaction() as connection:

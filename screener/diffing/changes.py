@@ -11,6 +11,7 @@ from typing import Any
 
 from screener.core.text import name_some
 from screener.core.verdicts import Severity
+from screener.diffing.layers import Departure, first_departure
 from screener.judge.judgement import Finding, Result
 from screener.judge.scorecard import Scorecard, scorecard
 
@@ -79,6 +80,11 @@ class Diff:
         """What B can do, beside A."""
         return scorecard(self.b.measurement, self.a.measurement)
 
+    @property
+    def departure(self) -> Departure | None:
+        """The first layer at which B's states part from A's."""
+        return first_departure(self.a.measurement, self.b.measurement)
+
     def objections(self, max_kl: float = MAX_KL) -> list[str]:
         """Why the two cannot be taken to behave alike. Empty if they can."""
         return list(_objections(self, max_kl))
@@ -96,6 +102,7 @@ class Diff:
             ],
             "loss_change": {domain: asdict(change) for domain, change in self.loss_change.items()},
             "exam": asdict(self.exam),
+            "departure": asdict(departure) if (departure := self.departure) else None,
             "kl": self.kl,
             "top1_agreement": self.top1_agreement,
             "findings": [asdict(finding) for finding in self.findings],

@@ -19,6 +19,7 @@ from screener.judge.rules.names import measured_as, metric_mistake
 from screener.judge.rules.packs import CASES_SUFFIX, find_pack
 from screener.judge.rules.policy import Policy, override
 from screener.measure.measurement import Measurement
+from screener.measure.metrics.catalog import STDERR
 from screener.measure.readings import Reading, Readings
 
 _Values = dict[str, FiniteFloat]
@@ -77,7 +78,7 @@ def _check(case: Case, policy: Policy, where: str) -> None:
         if rule not in policy.origins:
             raise UsageError(f"{where}: unknown rule {rule!r}.{did_you_mean(rule, policy.origins)}")
     for metric in {key for values in (*case.run, case.base or {}) for key in values} - {"step"}:
-        if mistake := metric_mistake(metric, policy.domains):
+        if mistake := metric_mistake(metric.removesuffix(STDERR), policy.domains):
             raise UsageError(f"{where}: {mistake}")
 
 
@@ -93,6 +94,10 @@ def _judge(case: Case, policy: Policy) -> Result:
 
 
 def _measurement(name: str, step: int | None, values: _Values, domain: str | None) -> Measurement:
-    metrics = {measured_as(k, domain): Reading(v) for k, v in values.items() if k != "step"}
+    metrics = {
+        measured_as(key, domain): Reading(value, stderr=values.get(key + STDERR))
+        for key, value in values.items()
+        if key != "step" and not key.endswith(STDERR)
+    }
     location = Location("dir", name, name, "case", "case", step=step)
     return Measurement(location, name, "", Depth.PROBE, Readings(metrics))

@@ -16,10 +16,13 @@ _DIFFERENCES = {
     "sampled": "depth",
 }
 _TURNS = {metric.name for metric in chat.TURNS}
-_OPTIONAL = {
-    *trainer.NAMES,
-    *(metric.name for metric in chat.GENERATED),
-    *("new_rows_apart", "script_drift", "usual_drift"),
+_OPTIONAL = {*trainer.NAMES, *(metric.name for metric in chat.GENERATED)}
+_OF_SOME_MODELS = {
+    "new_rows_apart",
+    "script_drift",
+    "usual_drift",
+    "expert_variety",
+    "slice_correlation",
 }
 
 
@@ -45,6 +48,8 @@ def _applies(subject: Subject, metric: str) -> bool:
     # A name that is still neutral means that no domain was declared.
     if metric in DOMAIN_NEUTRAL or readings.unchecked.get(metric) == chat.NO_TEMPLATE:
         return False
+    if metric in _OF_SOME_MODELS:
+        return metric in subject.entry.values
     if metric in _TURNS:  # The template is looked for at every depth.
         return readings.get("has_chat_template") != 0
     if metric in _OPTIONAL:
@@ -72,7 +77,7 @@ def _why_unmeasured(subject: Subject, metric: str) -> str:
             return "these weights could not be read"
     if found.needs_base:
         return subject.base.caveat or "the base is a model of another kind"
-    return "no earlier step with the same tensors"
+    return f"no earlier step with the same {'tensors' if found.part else 'tokenizer, and no base'}"
 
 
 def _why_no_line(subject: Subject) -> str:

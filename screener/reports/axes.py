@@ -56,3 +56,11 @@ def doubling_axis(values: Iterable[float], anchor: float = 1.0) -> Axis:
     low, high = ordered[0] / 1.2, ordered[-1] * 1.2
     powers = range(math.ceil(math.log2(low / anchor)), math.floor(math.log2(high / anchor)) + 1)
     return Axis(low, high, tuple(anchor * 2.0**power for power in powers), logarithmic=True)
+
+
+def tenfold_axis(values: Sequence[float]) -> Axis:
+    """A logarithmic axis for positive values, with ticks at a few powers of ten."""
+    low, high = min(values) / 1.2, max(values) * 1.2
+    powers = range(math.ceil(math.log10(low)), math.floor(math.log10(high)) + 1)
+    ticks = powers[:: len(powers) // (_TICKS_WANTED + 1) + 1]
+    return Axis(low, high, tuple(10.0**power for power in ticks), logarithmic=True)

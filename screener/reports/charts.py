@@ -2,7 +2,7 @@
 
 import csv
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from datetime import datetime
 from fnmatch import fnmatchcase
@@ -17,8 +17,9 @@ from screener.db.runs.curves import CHARTED, History, Save
 from screener.judge.judgement import Result
 from screener.measure.geometry.capacity import HIGH_EPSILON, LOW_EPSILON
 from screener.measure.metrics import catalog
+from screener.measure.metrics.layers import PROFILE
 from screener.ranking.metrics import LOSS, metric_title
-from screener.reports.axes import Axis, doubling_axis, linear_axis
+from screener.reports.axes import Axis, doubling_axis, linear_axis, tenfold_axis
 
 
 @dataclass(frozen=True)
@@ -40,6 +41,7 @@ def published_models() -> list[PublishedModel]:
 
 
 _LEAST_TREND_SPAN = 0.05
+_WIDEST_LINEAR = 20
 # A longer curve is thinned to the lowest and highest point in each of so many columns.
 _MOST_POINTS, _COLUMNS = 150, 50
 
@@ -125,6 +127,45 @@ def trends(
         level = [Mark(base, "base", "base") for base in bases]
         charts.append(Chart(name, x_label, x_axis, y_axis, points, True, marks, level))
     return charts
+
+
+@dataclass(frozen=True)
+class LayerChart:
+    """One line for each layer."""
+
+    title: str
+    x_label: str
+    x: Axis
+    y: Axis
+    lines: Mapping[int, tuple[Sequence[float], Sequence[float]]]
+    """By layer, its steps and its values."""
+
+    @property
+    def odd_layer(self) -> int:
+        """The layer that has changed most, up or down."""
+        return max(
+            self.lines, key=lambda n: abs(math.log(self.lines[n][1][-1] / self.lines[n][1][0]))
+        )
+
+
+def layer_charts(history: History) -> list[LayerChart]:
+    found = []
+    for vector, words in PROFILE.items():
+        if layers := history.profiles.get(vector):
+            steps, x_label = _steps(history.saves)
+            lines = {
+                n: ([steps[at] for at in each], [*each.values()]) for n, each in layers.items()
+            }
+            x_axis = linear_axis([steps[0], steps[-1]], whole=True)
+            values = [value for _, each in lines.values() for value in each]
+            is_wide = max(values) > _WIDEST_LINEAR * min(values)
+            y_axis = (
+                tenfold_axis(values)
+                if is_wide
+                else linear_axis(values, least_span=_LEAST_TREND_SPAN)
+            )
+            found.append(LayerChart(words.capitalize(), x_label, x_axis, y_axis, lines))
+    return found
 
 
 class _Thinning:

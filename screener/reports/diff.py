@@ -11,7 +11,9 @@ from typing import Any
 
 from screener.core.choices import Format
 from screener.diffing.changes import Diff
+from screener.judge.changes.scripts import drifted_rows
 from screener.reports.exam import ExamView, print_exam
+from screener.reports.line import line_in_words
 from screener.reports.rendering import render
 from screener.reports.results import print_findings
 from screener.reports.tables import (
@@ -115,6 +117,15 @@ def _summary(diff: Diff) -> list[str]:
         top = diff.tensors[0]
         most = f", {top.name} most: by {_percent(changes[0])}" if changes[0] else ""
         lines.append(f"{sum(map(bool, changes)):,} of {len(changes):,} tensors differ{most}.")
+    if rows := drifted_rows(diff.b.measurement, diff.a.measurement).get("script_drift"):
+        lines += [f"In the output head, {rows.evidence}."] if rows.value > _LEVELS[2] else []
+    if departure := diff.departure:
+        lines.append(
+            f"B's states first depart from A's in layer {departure.layer}, by about "
+            f"{departure.distance:.0%}. "
+            f"They leave the last layer {departure.final_distance:.0%} apart."
+        )
+    lines += line_in_words(diff.b)
     if diff.kl is not None:
         lines.append(f"KL is {diff.kl:.2g} nats, and top-1 agreement {diff.top1_agreement:.1%}.")
     return lines

@@ -30,6 +30,7 @@ class IncidentDetail:
     problem: Problem
     run_key: str | None = None
     curves: Sequence[charts.Chart] = ()
+    layers: Sequence[charts.LayerChart] = ()
     diff: Diff | None = None
     """The change from the last good checkpoint, or else the base, to the bad one."""
     why_no_diff: str | None = None
@@ -82,6 +83,7 @@ def _add_evidence(
     history = overview.history_around(connection, incident.run, focus, report, named)
     detail.run_key = incident.key
     detail.curves = charts.trends(history, report.last_good, first=named)
+    detail.layers = charts.layer_charts(history)
     good = overview.last_good_id(connection, incident.run, report.last_good)
     start = good or next((save.base_id for save in history.saves[::-1] if save.base_id), None)
     ids = [start, focus] if start else [focus]

@@ -144,6 +144,7 @@ def _card(
     return (
         charted,
         charts.trends(history, run.first_bad and run.last_good, most=most),
+        charts.layer_charts(history),
         recommendation,
         exam.ExamView.of(latest) if latest and latest.exam.scores else None,
     )

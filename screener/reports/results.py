@@ -16,6 +16,7 @@ from screener.measure.metrics import abilities, catalog
 from screener.measure.metrics.chat import NO_TEMPLATE
 from screener.ranking.metrics import by_run
 from screener.reports import exam
+from screener.reports.line import print_line
 from screener.reports.tables import Column, print_json, print_note, print_notes, print_rows
 
 _CSV_KEYS = ("checkpoint", "revision", "run", "step", "depth", "verdict", "rules", "screened_at")
@@ -55,6 +56,7 @@ def print_results(results: Sequence[Result], output: Format, domain: str | None 
     latest = [run[-1] for run in by_run(readable).values()]
     if len(latest) == 1:
         exam.print_exam(exam.ExamView.of(latest[0]), f"The exam: {exam.title(latest[0])}", output)
+        print_line(latest[0], output)
     else:
         exam.print_side_by_side(latest, output)
     print_legend(_metric_columns(readable, domain), output)

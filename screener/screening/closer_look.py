@@ -1,9 +1,9 @@
 """Measures a checkpoint further when its verdict calls for it.
 
 If the verdict depends on which text or items were read, more are read, by the checkpoint and by its
-baselines. If a tune has ended, the line from its base is walked. If a finding quotes sample answers,
-the model answers a few questions. Each adds a stage to that checkpoint alone and changes no mean, so
-a run's values remain one series.
+baselines. If a tune has ended, the line from its base is walked. If a finding quotes sample
+answers, the model answers a few questions. Each adds a stage to that checkpoint alone and changes
+no mean, so a run's values remain one series.
 """
 
 import logging

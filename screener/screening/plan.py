@@ -27,7 +27,7 @@ class Plan:
     default_base: str | None = None
     """The base of a checkpoint that names none."""
     headroom: bool = False
-    """Whether the line from the base is walked for every checkpoint, and not only at a run's end."""
+    """Whether the line from the base is walked at every save, and not only at a run's end."""
 
     @classmethod
     def load(

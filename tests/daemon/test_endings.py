@@ -1,7 +1,9 @@
 """The one message at the end of a run."""
 
 import json
+import os
 import shutil
+import time
 from pathlib import Path
 
 import pytest
@@ -14,6 +16,8 @@ from tests.support.daemons import (
     write_checkpoint,
     write_config,
 )
+from tests.support.models import save, trained_llama
+from tests.support.models import train as train_model
 from tests.support.slack import Fault
 
 
@@ -79,8 +83,8 @@ def test_what_is_flagged_or_gone_is_never_advised(finished):
     for run in ("runs/a", "runs/b"):
         train(run, 1, 2, last_step=3)
     finished()
-    for save in ("a/checkpoint-2", "b/checkpoint-1", "b/checkpoint-2"):
-        shutil.rmtree(f"runs/{save}")
+    for name in ("a/checkpoint-2", "b/checkpoint-1", "b/checkpoint-2"):
+        shutil.rmtree(f"runs/{name}")
     for run in ("runs/a", "runs/b"):
         train(run, 3, nan_from=3)
 
@@ -207,3 +211,15 @@ def test_gains_are_those_that_history_gives(finished, cli):
     assert gained in advice
     assert f"{Path(event['details']['best']).name}\n" in advice
     assert any(line.startswith("Lost: ") for line in event["text"].splitlines())
+
+
+def test_a_run_that_ends_by_idling_has_its_line_walked(once):
+    save(trained_llama(), Path("base"))
+    tune = train_model(trained_llama(), steps=2, learning_rate=1e-4)
+    for file in save(tune, Path("runs/a/checkpoint-2")).iterdir():
+        os.utime(file, (time.time() - 7200,) * 2)
+    walked = "SELECT count(*) FROM stage_readings WHERE metric = 'headroom'"
+    for ended_after, count in (("3h", 0), ("1h", 1)):
+        write_config({"dir": "runs", "base": "base"}, depth="probe", ended_after=ended_after)
+        once()
+        assert query(walked) == [(count,)]

@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import datetime
 from itertools import pairwise
 from typing import TYPE_CHECKING, NamedTuple
@@ -24,7 +24,7 @@ CHARTED = """
     trainer_loss exam_score hidden_dispersion trainer_eval_loss trainer_reward trainer_eval_reward
     trainer_margin trainer_grad_norm end_of_turn_probability bits_per_byte_* trainer_kl
     trainer_entropy trainer_clipped_share trainer_chosen_reward trainer_chosen_logp
-    preference_accuracy_* entropy repeat_probability body_norm output_epsilon gap_*
+    preference_accuracy_* entropy repeat_probability body_norm output_row_norm output_epsilon gap_*
 """.split()  # noqa: SIM905
 
 LABEL = """
@@ -91,11 +91,16 @@ class Curve(NamedTuple):
     """The base's value, if that too was measured alike."""
 
 
+Profiles = dict[str, dict[int, dict[int, float]]]
+"""By signal, by layer and by a save's place in its history."""
+
+
 @dataclass(frozen=True)
 class History:
     saves: list[Save]
     """In step order."""
     curves: dict[str, Curve]
+    profiles: Profiles = field(default_factory=dict)
 
     def value(self, metric: str, place: int) -> float | None:
         value = float(self.curves[metric].values[place])

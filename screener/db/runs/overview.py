@@ -1,7 +1,7 @@
 """As much of the store as a page shows."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
 from screener.core.verdicts import Verdict
@@ -11,6 +11,7 @@ from screener.db.owners import IN_RUN, OwnedRun
 from screener.db.rows import among, select_ids
 from screener.db.runs import curves, results
 from screener.db.runs.curves import History, Listed
+from screener.db.runs.profiles import profiles
 from screener.db.runs.results import Run
 from screener.judge.judgement import Result
 
@@ -113,6 +114,7 @@ def histories_of(
         saves, table = history.saves, {}
         if rows:
             places = _nearest(saves, run.latest_id, (run.first_bad, run.last_good), rows)
+            history = replace(history, profiles=profiles(connection, saves))
             listed = curves.listed(connection, [saves[place].id for place in places])
             table = {place: listed[saves[place].id] for place in places}
         found.append(RunHistory(run, history, table))
@@ -125,7 +127,8 @@ def history_around(
     """The usual curves and those of these ``metrics``, near an incident."""
     [saves] = curves.saves_of(connection, [(run, focus)])
     places = _nearest(saves, focus, (report.first_bad, report.last_good), _AROUND_AN_INCIDENT)
-    return curves.histories(connection, [[saves[place] for place in places]], metrics)[0]
+    [history] = curves.histories(connection, [[saves[place] for place in places]], metrics)
+    return replace(history, profiles=profiles(connection, history.saves))
 
 
 def last_good_id(connection: Connection, run: OwnedRun, label: str | None) -> int | None:

@@ -4,7 +4,7 @@ Each signal of each layer is held to its own earlier values. Growth is explained
 has aged since, and as far as the layer's neighbours have grown too.
 """
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
 from typing import NamedTuple
@@ -14,7 +14,7 @@ from screener.measure.metrics import layers
 from screener.measure.readings import Reading
 
 # Until a model uses its context, its layers swing a hundredfold from one save to the next.
-_SETTLED_GAIN = 0.2
+_SETTLED_GAIN, _SETTLED_STEP = 0.2, 100
 # Healthy pilot runs grew at most as these powers of the step: a lone layer, all layers, the head.
 _ALONE, _TOGETHER, _HEAD = 1, 1.5, 0.75
 
@@ -33,10 +33,9 @@ _SIGNALS = {
     layers.ACTIVATION: _Signal(2.5),
     layers.ATTENTION: _Signal(3, floor=50),
     layers.DISPERSION: _Signal(3, falls=True),
-    layers.LOAD: _Signal(1.3, floor=0.95),
+    layers.IN_USE: _Signal(1.8, falls=True),
     layers.OUTPUT: _Signal(10, floor=50),
 }
-_OF_ONE_EXPERT = {layers.LOAD: layers.EXPERT_LOADS, layers.OUTPUT: layers.EXPERT_OUTPUTS}
 
 
 _Earlier = Sequence[tuple[Measurement, float]]
@@ -68,10 +67,7 @@ def _layers(now: Measurement, earlier: _Earlier) -> Reading | None:
         if (theirs := then.readings.values.get("layer_tokens")) and theirs.basis == own.basis
     ]
     found = [
-        each
-        for then, age in alike
-        if (then.readings.get("context_gain") or 0) > _SETTLED_GAIN
-        for each in _departures(now, then, age)
+        each for then, age in alike if _has_settled(then) for each in _departures(now, then, age)
     ]
     if not found:
         return Reading(0) if alike else None
@@ -92,7 +88,7 @@ def _departures(now: Measurement, then: Measurement, age: float) -> Iterator[_De
         pairs = {n: (theirs[n], v) if signal.falls else (v, theirs[n]) for n, v in ours.items()}
         grown = {layer: a / max(b, 1e-9) for layer, (a, b) in pairs.items()}
         allowed = min(max(median(grown.values()), age**_ALONE), age**_TOGETHER)
-        if signal.falls or vector == layers.LOAD:  # These are shares, which do not grow with age.
+        if signal.falls:  # Age explains no loss of variety.
             allowed = 1
         for layer, value in ours.items():
             if value >= signal.floor:
@@ -102,7 +98,7 @@ def _departures(now: Measurement, then: Measurement, age: float) -> Iterator[_De
 def _in_words(now: Measurement, first: _Departure, departed: set[str]) -> str:
     _, vector, layer, then = first
     ours, theirs = (each.readings.vectors[vector] for each in (now, then))
-    expert = _top_expert(now.readings.vectors.get(_OF_ONE_EXPERT.get(vector, ""), {}), layer)
+    expert = _top_expert(now, layer) if vector == layers.OUTPUT else ""
     words = (
         f"in layer {layer}, the {layers.PROFILE[vector]} is {ours[layer]:,.3g}{expert}, "
         f"from {theirs[layer]:,.3g} at {then.location.name}"
@@ -111,7 +107,8 @@ def _in_words(now: Measurement, first: _Departure, departed: set[str]) -> str:
     return f"{words}. {others} more of its {len(ours)} layers did the same" if others else words
 
 
-def _top_expert(values: Mapping[str, float], layer: str) -> str:
+def _top_expert(now: Measurement, layer: str) -> str:
+    values = now.readings.vectors.get(layers.EXPERT_OUTPUTS, {})
     own = [label for label in values if label.partition(".")[0] == layer]
     return f" (expert {max(own, key=values.__getitem__).partition('.')[2]})" if own else ""
 
@@ -119,15 +116,22 @@ def _top_expert(values: Mapping[str, float], layer: str) -> str:
 def _head(now: Measurement, earlier: _Earlier) -> Reading | None:
     if not (own := now.readings.values.get("output_row_norm")):
         return None
+    norms = [(then.readings.get("output_row_norm"), then, age) for then, age in earlier]
     found = [
-        (own.value / theirs.value / age**_HEAD, theirs.value, then.location.name)
-        for then, age in earlier
-        if (theirs := then.readings.values.get("output_row_norm")) and theirs.value
+        (own.value / norm / age**_HEAD, norm, then.location.name)
+        for norm, then, age in norms
+        if norm and _has_settled(then)
     ]
     if not found:
-        return None
+        return Reading(0) if norms else None
     excess, before, where = max(found)
     return Reading(excess, evidence=f"{own.value:.3g}, from {before:.3g} at {where}")
+
+
+def _has_settled(then: Measurement) -> bool:
+    if (gain := then.readings.get("context_gain")) is not None:
+        return gain > _SETTLED_GAIN
+    return then.location.step is None or then.location.step >= _SETTLED_STEP
 
 
 def _age(now: Measurement, then: Measurement) -> float:

@@ -43,7 +43,7 @@ def drifted_rows(now: Measurement, base: Measurement) -> dict[str, Reading]:
     moved = median(far[group].values())
     named = (f"“{t.strip()}”" for t in sorted(far[group], key=far[group].__getitem__, reverse=True))
     words = (
-        f"its rows for {group} moved {moved:.1%}, against {usual:.1%} for {_USUAL} words. "
+        f"the rows for {group} moved {moved:.1%}, against {usual:.1%} for {_USUAL} words. "
         f"The furthest are {name_some(list(dict.fromkeys(named))[:4])}"
     )
     return {

@@ -7,11 +7,11 @@ PROFILE = {
     "layer_dispersion": "dispersion",
     "layer_activation": "activation size",
     "layer_attention_logit": "largest attention logit",
-    "layer_expert_load": "busiest expert's share of the tokens",
+    "layer_experts_in_use": "number of experts in use",
     "layer_expert_output": "largest expert output over the median one",
 }
 """Each vector, whose labels are layers, and what it holds in words."""
-DISPERSION, ACTIVATION, ATTENTION, LOAD, OUTPUT = PROFILE
+DISPERSION, ACTIVATION, ATTENTION, IN_USE, OUTPUT = PROFILE
 
 EXPERT_LOADS, EXPERT_OUTPUTS, STATE_SKETCH = "expert_load", "expert_output", "layer_sketch"
 BULKY = frozenset({EXPERT_LOADS, EXPERT_OUTPUTS, STATE_SKETCH})
@@ -19,5 +19,11 @@ BULKY = frozenset({EXPERT_LOADS, EXPERT_OUTPUTS, STATE_SKETCH})
 
 METRICS = (
     Metric("largest_attention_logit", Depth.PROBE, "largest absolute attention logit"),
+    Metric(
+        "expert_variety",
+        Depth.PROBE,
+        "experts in use over those that one token takes, in the worst layer",
+        "higher",
+    ),
     Metric("layer_tokens", Depth.PROBE, "tokens that the profile by layer was taken on"),
 )

@@ -15,7 +15,7 @@ _METRIC = "slice_correlation"
 # If all the slices are alike, so are these. A fused gate and up projection needs quarters.
 _PARTS = (2, 3, 4)
 _LAYERS, _MOST_MATRICES, _ROWS = 3, 24, 16
-_FEWEST_VALUES = 256
+_FEWEST_VALUES = 128
 
 
 def record_slice_correlation(tensors: Mapping[str, Tensor], readings: Readings) -> None:
@@ -38,7 +38,6 @@ def record_slice_correlation(tensors: Mapping[str, Tensor], readings: Readings) 
         kinds = dict.fromkeys(names.kind_of(name) for name in found if found[name] >= usual)
         evidence = ", ".join(kind.removesuffix(".weight") for kind in kinds)
         readings.record(_METRIC, usual, evidence=printable(evidence))
-    readings.skip([_METRIC], "does not apply to matrices that are packed, tiny or oddly named")
 
 
 def _correlations(matrix: Tensor) -> Iterator[float]:

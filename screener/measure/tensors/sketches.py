@@ -91,7 +91,8 @@ def sketch_output_rows(checkpoint: Checkpoint, readings: Readings) -> None:
     if head is None or vocabulary is None:
         return
     projection = np.random.default_rng(0).normal(size=(head.shape[1], ROW_LENGTH))
-    groups, values = token_groups(vocabulary, head.shape[0]), {}
+    groups = token_groups(vocabulary, head.shape[0])
+    values: dict[str, float] = {}
     sample = read_rows(head, (token for tokens in groups.values() for token in tokens))
     with np.errstate(all="ignore"):
         by_token = dict(zip(sample.ids.tolist(), sample.rows @ projection, strict=True))

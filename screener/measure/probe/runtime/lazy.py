@@ -41,7 +41,7 @@ class _Step:
 
 @dataclass(frozen=True, eq=False)
 class _Blend:
-    """start + share × (end − start). Rows that ``start`` lacks, as for new tokens, stay as they are."""
+    """start + share × (end − start). Rows that ``start`` lacks, as of new tokens, stay put."""
 
     start: torch.Tensor
     end: torch.Tensor

@@ -26,6 +26,13 @@ _LONGEST = 128  # Tokens of each passage, whose attention is computed a second t
 _SKETCH_LENGTH = 8
 _MASKED = -1e30
 _FEWEST_ROUTED = 8  # An expert with fewer tokens has no usual output.
+_JOINS: dict[str, Callable[..., torch.Tensor]] = {
+    layers.DISPERSION: torch.mean,
+    layers.ACTIVATION: torch.mean,
+    layers.ATTENTION: torch.amax,
+    layers.STATE_SKETCH: torch.sum,
+}
+"""How the passages' values make a layer's."""
 
 
 class Profile(TorchFunctionMode):
@@ -131,31 +138,34 @@ class Profile(TorchFunctionMode):
         def by_layer(name: str, join: Callable[..., torch.Tensor]) -> dict[int, torch.Tensor]:
             return {n: join(torch.stack(each), 0).cpu() for n, each in self._seen[name].items()}
 
-        found = {
-            name: by_layer(name, torch.mean) for name in (layers.DISPERSION, layers.ACTIVATION)
-        }
-        found[layers.ATTENTION] = by_layer(layers.ATTENTION, torch.amax)
-        found[layers.STATE_SKETCH] = by_layer(layers.STATE_SKETCH, torch.sum)
-        for layer, (loads, tokens, sizes, weights) in by_layer("experts", torch.sum).items():
-            outputs = (sizes / weights).masked_fill(
-                (loads < _FEWEST_ROUTED) | (sizes == 0), torch.nan
-            )
-            for name, value in {
-                layers.EXPERT_LOADS: loads / tokens,
-                layers.EXPERT_OUTPUTS: outputs,
-                layers.LOAD: (loads / tokens).max(),
-                layers.OUTPUT: outputs.nan_to_num().max() / outputs.nanmedian(),
-            }.items():
-                found.setdefault(name, {})[layer] = value
-        for name, values in found.items():
-            if values:
-                readings.record_vector(name, dict(_labelled(values)))
-        if found[layers.DISPERSION]:
+        for name, join in _JOINS.items():
+            _record_by_layer(name, by_layer(name, join), readings)
+        _record_experts(by_layer("experts", torch.sum), readings)
+        if layers.DISPERSION in readings.vectors:
             tokens_read, digest = sum(map(len, self._watched)), digest_of(sorted(self._watched))
             readings.record("layer_tokens", tokens_read, reference=digest)
         if logits := readings.vectors.get(layers.ATTENTION):
             top = max(logits, key=logits.__getitem__)
             readings.record("largest_attention_logit", logits[top], evidence=f"layer {top}")
+
+
+def _record_experts(sums: dict[int, torch.Tensor], readings: Readings) -> None:
+    found: defaultdict[str, dict[int, torch.Tensor]] = defaultdict(dict)
+    varieties = []
+    for layer, (loads, tokens, sizes, weights) in sums.items():
+        outputs = (sizes / weights).masked_fill((loads < _FEWEST_ROUTED) | (sizes == 0), torch.nan)
+        in_use = torch.special.entr(loads / loads.sum()).sum().exp()  # The load's perplexity.
+        found[layers.EXPERT_LOADS][layer] = loads / tokens
+        found[layers.EXPERT_OUTPUTS][layer] = outputs
+        found[layers.IN_USE][layer] = in_use
+        found[layers.OUTPUT][layer] = outputs.nan_to_num().max() / outputs.nanmedian()
+        if 2 * (taken := float(loads.sum() / tokens[0])) <= len(loads):
+            words = f"layer {layer} uses {in_use:.1f} of its {len(loads)} experts"
+            varieties.append((float(in_use) / taken, f"{words}, and each token takes {taken:.0f}"))
+    for name, values in found.items():
+        _record_by_layer(name, values, readings)
+    if varieties:
+        readings.record("expert_variety", min(varieties)[0], evidence=min(varieties)[1])
 
 
 def _logits(
@@ -174,9 +184,11 @@ def _sketch(units: torch.Tensor, seed: int) -> torch.Tensor:
     return ((across @ units) * down).sum(dim=1)
 
 
-def _labelled(values: dict[int, torch.Tensor]) -> Iterator[tuple[str, float]]:
-    for layer, value in sorted(values.items()):
-        if value.ndim:
-            yield from ((f"{layer}.{number}", each) for number, each in enumerate(value.tolist()))
-        else:
-            yield str(layer), value.item()
+def _record_by_layer(name: str, values: dict[int, torch.Tensor], readings: Readings) -> None:
+    labelled = {
+        f"{layer}.{number}" if value.ndim else str(layer): each
+        for layer, value in sorted(values.items())
+        for number, each in enumerate(value.flatten().tolist())
+    }
+    if labelled:
+        readings.record_vector(name, labelled)
