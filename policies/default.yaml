@@ -114,7 +114,7 @@ define:
 ladders:
   prose: [collapsed, expected_forgetting, traded_prose, traded_for_chat, forgetting, degraded, regressed]
   ruin: [[collapsed, degraded], [states_alike, not_a_language_model, outputs_collapsed, domain_regressed, ability_fell, under_adapted]]
-  unstable: [[collapsed, degraded, weights_diverged], [layer_unstable, head_growing]]
+  unstable: [[collapsed, degraded], [layer_unstable, head_growing]]
   scale: [overshot, smaller_update]
   abilities: [traded_style, ability_fell]
   lacking: [[ability_fell, conversion_harmed], promise_unkept]

@@ -112,6 +112,7 @@ def test_an_earlier_steps_evaluation_is_not_passed_off_as_this_ones():
         "last_eval_loss": 2,
         "eval_age": 0.2,
         "gain": 2 / 3,
+        "rise": 0.5,
     }
 
 

@@ -40,6 +40,7 @@ def test_a_full_check_gives_every_metric_a_value_or_a_reason(cli, model):
         "input_capacity_log10",
         "output_capacity_log10",
         "ability_vision",
+        "expert_variety",
         "word_likeness",
     }
     assert (

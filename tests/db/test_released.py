@@ -128,9 +128,7 @@ def test_new_rules_judge_it_again_but_nothing_is_lost_or_told_again(cli, release
     criteria = "SELECT DISTINCT criteria FROM run_states WHERE starts_with(owner, 'watch ')"
     told = "told->['state', 'severity', 'results', 'thread', 'reopened']"
     kept = ("FROM stages", "FROM stage_readings", f"SELECT id, {told} FROM incidents ORDER BY id")
-    scans = "SELECT id FROM stages WHERE recipe = '3f312f1611be39f1'"
-    [old_criteria], before, old_scans = query(criteria), list(map(query, kept)), query(scans)
-    assert old_scans
+    [old_criteria], before = query(criteria), list(map(query, kept))
 
     assert cli("watch", "--once").code == 0
     assert cli("check", "runs/recovered", "--depth", "weights", "--base", WATCHED["base"]).code == 1
@@ -139,8 +137,6 @@ def test_new_rules_judge_it_again_but_nothing_is_lost_or_told_again(cli, release
     assert old_criteria not in query(criteria)
     for old, new in zip(before, map(query, kept), strict=True):
         assert [row for row in old if row not in new] == []
-    # Only the stages that have gained a metric are measured again.
-    assert query(scans) == old_scans
     assert len(query("FROM events")) == 2
     [waited] = slack.messages
     assert "(runs/broken, step 200)" in waited.title

@@ -92,6 +92,7 @@ def test_a_bfloat16_cast_passes_the_gate(cli, a, b, tmp_path):
         "tensors",
         "loss_change",
         "exam",
+        "departure",
         "kl",
         "top1_agreement",
         "findings",

@@ -1,21 +1,17 @@
 """Stored stages are found by their digests, so a stage that has not changed must keep its own."""
 
 from screener.core.depth import Depth
+from screener.measure.metrics import catalog
+from screener.measure.metrics.definition import Metric
 from screener.measure.recipe import STAGES, Recipe
 from screener.measure.stages import RUNNERS
 
-# As the release with schema 4 computes them.
-RELEASED = {
-    "sample": "94e02e00e225b32c",
-    "embeddings": "69a65e31474d872c",
-    "weights": "3f312f1611be39f1",
-    "probe": "0db7c481a4a89070",
-}
 
-
-def test_only_the_stages_that_have_new_metrics_are_measured_again():
-    stages = Recipe.load(Depth.PROBE).only(*RELEASED).stages
-    assert [name for name in RELEASED if stages[name] == RELEASED[name]] == ["weights"]
+def test_only_the_stage_that_gains_a_metric_is_measured_again(monkeypatch):
+    before = Recipe.load(Depth.PROBE).stages
+    monkeypatch.setattr(catalog, "METRICS", (*catalog.METRICS, Metric("new", Depth.WEIGHTS, "")))
+    after = Recipe.load(Depth.PROBE).stages
+    assert [name for name in before if before[name] != after[name]] == ["weights"]
 
 
 def test_a_budget_changes_only_the_stage_that_reads_the_text():
