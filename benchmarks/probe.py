@@ -1,4 +1,4 @@
-"""The probe's speed and memory at scale, its precision, and a check for whoever has a GPU."""
+"""The probe's speed and memory at scale, and its precision."""
 
 import argparse
 import json
@@ -9,10 +9,8 @@ import shutil
 import sys
 import tempfile
 import time
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
-from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import psutil
@@ -24,8 +22,6 @@ from screener.checkpoints.checkpoint import Checkpoint
 from screener.checkpoints.opening import open_checkpoint
 from screener.core.errors import ScreenerError
 from screener.core.resources import Resources
-from screener.measure.chat.template import ChatTemplate
-from screener.measure.probe.budgets import generation_steps
 from screener.measure.probe.prober import Prober
 from screener.measure.probe.reference import load_reference
 from screener.measure.probe.runtime.loading import open_model
@@ -41,7 +37,6 @@ MODELS = (
     "HuggingFaceTB/SmolLM2-135M",
     "HuggingFaceTB/SmolLM2-360M",
 )
-INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 REFERENCE = load_reference({})
 HEADLINE = (
     "hidden_dispersion",
@@ -49,8 +44,9 @@ HEADLINE = (
 )
 CPU = Resources(device="cpu")
 TOKENS = 1500
-# Llama 2's blocks, under GPT-2's vocabulary.
+# SmolLM2's and Llama 2's blocks, under GPT-2's vocabulary.
 SHAPES = {
+    "1.7B": {"rows": 50_257, "width": 2048, "inner": 8192, "key_width": 2048, "layers": 24},
     "7B": {"rows": 50_257, "width": 4096, "inner": 11_008, "key_width": 4096, "layers": 32},
     "70B": {"rows": 50_257, "width": 8192, "inner": 28_672, "key_width": 1024, "layers": 80},
 }
@@ -133,9 +129,10 @@ def timed_pass(folder: Path, device: str) -> tuple[float, int, str]:
         return time.perf_counter() - start, int(used.value), used.evidence
 
 
-def bare_products(shape: Shape, tokens: int, kind: torch.dtype, device: str) -> float:
-    """Every matrix product of the pass, on operands that are already in memory."""
-    sizes = [size for size in list(llama_shapes(**shape).values())[1:] if len(size) == 2]
+def bare_products(
+    sizes: Sequence[tuple[int, ...]], tokens: int, kind: torch.dtype, device: str
+) -> float:
+    """The products with matrices of these sizes, on operands that are already in memory."""
     operands = {
         (rows, width): [
             torch.randn(each, device=device).to(kind)
@@ -186,7 +183,8 @@ def speed(options: argparse.Namespace) -> None:
         ratio = f"{theirs / ours:.2f} times as fast" if theirs else ""
         yield [f"The pass, {tokens:,} tokens ({hardware})", f"{ours:.1f}", ratio]
         kind = torch.bfloat16 if hardware.endswith("bfloat16") else torch.float32
-        bare = bare_products(shape, tokens, kind, options.device)
+        sizes = [size for size in list(llama_shapes(**shape).values())[1:] if len(size) == 2]
+        bare = bare_products(sizes, tokens, kind, options.device)
         yield [
             "Its bare products",
             f"{bare:.1f}",
@@ -240,47 +238,6 @@ def precision(options: argparse.Namespace) -> None:
     print_table(["Model", "Ran on", *HEADLINE], map(row, options.models or MODELS))
 
 
-def chat(options: argparse.Namespace) -> None:
-    """What conversations and sample answers cost, in CPU seconds with the sandbox's."""
-    instruct = checkpoint_of(INSTRUCT)
-
-    def cpu_seconds(work: Callable[[], object]) -> float:
-        before = sum(os.times()[:4])
-        work()
-        return sum(os.times()[:4]) - before
-
-    def row(name: str, checkpoint: Checkpoint, budget: int | None, keep: bool) -> list[str]:
-        own, times = ChatTemplate.of(instruct), ([], [])  # type: ignore[var-annotated]
-        assert own
-        with open_model(checkpoint, Resources(device=options.device)) as model:
-            for turn in range(options.rounds):  # A new comment each time, or it is not rendered.
-                fresh = replace(own, source=f"{{# {name} {turn} #}}{own.source}")
-                for model.template, found in zip((None, fresh), times, strict=True):
-                    found.append(cpu_seconds(partial(measure, model, REFERENCE, budget=budget)))
-        with open_model(checkpoint, Resources(device=options.device), keep=keep) as model:
-            steps = generation_steps(instruct.parameters if keep else 7_000_000_000)
-            answers = cpu_seconds(
-                partial(model.generate, [[*range(9, 49)]] * 4, (), steps, math.inf)
-            )
-        plain, both = map(min, times)
-        return [
-            name,
-            f"{plain:.1f}",
-            f"{both / plain - 1:+.0%}",
-            f"{answers:.1f} for {steps} tokens",
-        ]
-
-    def rows() -> Iterator[list[str]]:
-        if not options.layers:
-            yield row(INSTRUCT, instruct, options.tokens, keep=True)
-            return
-        with synthetic(shape_of(options), options.keep) as folder:
-            name = f"{options.shape}, {options.layers} layers"
-            yield row(name, checkpoint_of(folder), TOKENS, keep=False)
-
-    print_table(["Model", "Text alone", "With conversations", "Four answers"], rows())
-
-
 def architectures(_: argparse.Namespace) -> None:
     """Every architecture that can be built small, against plain transformers."""
     from tests.support.architectures import KINDS, streaming_error
@@ -299,14 +256,13 @@ def architectures(_: argparse.Namespace) -> None:
 
 
 def main() -> None:
-    every = (speed, commands, memory, precision, chat, architectures)
+    every = (speed, commands, memory, precision, architectures)
     modes = {mode.__name__: mode for mode in every}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("mode", choices=modes)
     parser.add_argument("models", nargs="*", help="precision: Hub names or folders")
     parser.add_argument("--device", default="cpu")
-    parser.add_argument("--tokens", type=int, help="precision, chat: less than all of the text")
-    parser.add_argument("--rounds", type=int, default=2, help="chat: the fastest counts")
+    parser.add_argument("--tokens", type=int, help="precision: less than all of the text")
     parser.add_argument("--shape", choices=SHAPES, default="7B", help="7B takes 14 GB of disk")
     parser.add_argument("--layers", type=int, help="fewer than the shape has")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="for the models, to reuse them")

@@ -2,9 +2,8 @@
 
 import re
 from collections.abc import Mapping, Sequence
-from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, replace
-from itertools import pairwise, takewhile
+from itertools import takewhile
 from typing import Any
 
 import numpy as np
@@ -27,8 +26,6 @@ from screener.sources.files import Span
 _LEADING_WRAPPERS = ("module.", "base_model.model.", "pretrained_model.")
 _HEADS = ("lm_head", "embed_out")
 _NANOGPT_LINEAR = re.compile(r".*\.(c_attn|c_proj|c_fc)\.weight")
-_DECODED_AT_ONCE = 1 << 21
-_MOST_THREADS = 8
 
 
 @dataclass(frozen=True)
@@ -36,22 +33,6 @@ class Conversion:
     tensors: Mapping[str, Tensor]
     overrides: Mapping[str, Any]
     """Config values that the weights settle, since the config may have been written for others."""
-
-    def read(self, name: str, start: int, stop: int, threads: int = 1) -> NDArray[Any]:
-        """Floats come as float32. Threads share the decoding and the merging."""
-        tensor = self.tensors[name]
-        values = np.empty(stop - start, np.float32 if tensor.is_float else tensor.read(0, 0).dtype)
-
-        def fill(span: tuple[int, int]) -> None:
-            values[span[0] - start : span[1] - start] = tensor.read(*span)
-
-        spans = pairwise([*range(start, stop, _DECODED_AT_ONCE), stop])
-        if stop - start <= _DECODED_AT_ONCE:
-            fill((start, stop))
-        else:
-            with ThreadPoolExecutor(min(threads, _MOST_THREADS)) as pool:
-                list(pool.map(fill, spans))
-        return values
 
 
 def convert(checkpoint: Checkpoint) -> Conversion:

@@ -143,6 +143,13 @@ _SETTINGS = {
         Option("--headroom", help="Try less and more of each update, as at the end of a run."),
     ],
     "device": Annotated[str | None, _DEVICE],
+    "threads": Annotated[
+        int | None, Option(metavar="N", help="Threads to measure with. Default: every core.")
+    ],
+    "memory": Annotated[
+        str | None,
+        Option(metavar="SIZE", help="The most memory for the forward pass, such as 4GB."),
+    ],
     "db": DatabaseOption,
 }
 

@@ -6,6 +6,7 @@ import sys
 from contextlib import suppress
 from pathlib import Path
 
+from screener.core.resources import Resources
 from screener.core.settings import PathArgument, Settings, database_file
 from screener.core.text import did_you_mean, printable, redact
 
@@ -38,13 +39,28 @@ def _configured_database() -> Path:
     return load_config(_CONFIG).database
 
 
-def with_database(settings: Settings) -> Settings:
-    """Fill in the database. The default is left out where it is unwritable or would do harm."""
+def with_config(settings: Settings) -> Settings:
+    """Fill in the database and the config's resources.
+
+    The default database is left out where it is unwritable or would do harm.
+    """
     path = database_path(given := settings.get("db"))
     if given is None and path == _DATABASE and (reason := _why_not_here()):
         log.warning("Nothing is stored, as %s. Pass --db FILE to keep the results.", reason)
         path = None
-    return settings | {"db": path}
+    return settings | {"db": path, "resources": _configured_resources()}
+
+
+def _configured_resources() -> Resources:
+    if not _CONFIG.is_file():
+        return Resources()
+    from screener.core.userfiles.documents import read_yaml
+
+    if not (isinstance(settings := read_yaml(_CONFIG), dict) and settings.get("resources")):
+        return Resources()
+    from screener.daemon.config import load_resources
+
+    return load_resources(settings["resources"], _CONFIG)
 
 
 def _why_not_here() -> str | None:

@@ -5,6 +5,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Literal, TypedDict
 
+from screener.core.resources import Resources
+
 PathArgument = str | os.PathLike[str]
 
 
@@ -23,7 +25,15 @@ class Settings(TypedDict, total=False):
     probe_tokens: int | None
     headroom: bool
     device: str
+    threads: int | None
+    memory: str | None
+    resources: Resources
+    """The config's section of that name. The three keys before it override it."""
     db: PathArgument | None
+
+
+MACHINE_KEYS = ("device", "threads", "memory", "resources", "db")
+"""They say where to screen, and change no verdict."""
 
 
 def database_file(db: PathArgument | None) -> Path | None:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from dataclasses import replace
 from datetime import timedelta
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
@@ -315,6 +316,13 @@ class Config(EntryKeys):
         """The watch entries, each with the top-level settings that it does not replace."""
         defaults = WatchEntry.model_construct().overridden_by(self)
         return [defaults.overridden_by(entry) for entry in self.watch]
+
+
+def load_resources(section: object, path: Path) -> Resources:
+    """For a command that somebody waits on, which takes every core unless it is told not to."""
+    limits = validate(Limits, section, f"{path}, resources", context=path.parent)
+    threads = limits.threads if "threads" in limits.model_fields_set else None
+    return replace(limits.to_resources(), threads=threads)
 
 
 def load_config(path: Path) -> Config:

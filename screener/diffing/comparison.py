@@ -3,9 +3,9 @@
 import logging
 import os
 from collections.abc import Sequence
-from contextlib import ExitStack, suppress
-from dataclasses import replace
-from typing import Any
+from contextlib import ExitStack, closing, suppress
+from dataclasses import dataclass, replace
+from typing import Any, cast
 
 from screener.checkpoints.checkpoint import Checkpoint
 from screener.checkpoints.model_settings import differences, read_model_settings
@@ -13,8 +13,9 @@ from screener.checkpoints.opening import Target
 from screener.core.depth import Depth
 from screener.core.errors import ProbeFailedError, UnreadableError
 from screener.core.location import Location
-from screener.core.resources import Resources
-from screener.core.settings import Settings
+from screener.core.settings import Settings, database_file
+from screener.db.database import Database
+from screener.db.runs import facts
 from screener.diffing.changes import Diff, SettingChange, TensorChange
 from screener.diffing.stored import loss_changes
 from screener.diffing.tensors import compare_tensors
@@ -29,10 +30,32 @@ from screener.measure.probe.prober import Divergence
 from screener.measure.recipe import Recipe
 from screener.measure.stages import add_answers
 from screener.screening.closer_look import CloserLook
-from screener.screening.plan import Plan
+from screener.screening.plan import Plan, resources_of
 from screener.sources.targets import NO_BASE, resolve
 
 log = logging.getLogger(__name__)
+
+
+@dataclass(frozen=True)
+class _Stored:
+    """Measures only what the store lacks, and adds that to it."""
+
+    database: Database
+    measurer: Measurer
+
+    def stages(self, target: Target, recipe: Recipe) -> list[Stage]:
+        with self.database.reading() as connection:
+            found = facts.find(connection, target.fingerprint, recipe.stages.values())
+        return [stage for stage in found if stage.borrowed == target.borrowed]
+
+    def measure(self, target: Target, recipe: Recipe) -> Measurement:
+        measured = self.measurer.measure_target(target, recipe, self.stages(target, recipe))
+        self.add([stage for stage in measured.stages if not stage.worth_retrying])
+        return measured
+
+    def add(self, stages: Sequence[Stage]) -> None:
+        with self.database.transaction() as connection:
+            facts.save(connection, stages)
 
 
 def compare(a: str, b: str, settings: Settings, measurer: Measurer | None = None) -> Diff:
@@ -40,11 +63,13 @@ def compare(a: str, b: str, settings: Settings, measurer: Measurer | None = None
     plan, places = Plan.load(settings | {"base": a}), [resolve(a), resolve(b)]
     recipe, given = plan.recipe, os.fspath(settings.get("base") or NO_BASE)
     base = None if given == NO_BASE else resolve(given)
-    resources = Resources(device=settings.get("device") or Resources.device)
+    resources = resources_of(settings)
     notes: list[str] = []
     with ExitStack() as stack:
         stack.enter_context(single_threaded_blas)
         measurer = measurer or stack.enter_context(Measurer(resources))
+        database = stack.enter_context(closing(Database(database_file(settings.get("db")))))
+        stored = _Stored(database, measurer)
         if recipe.depth is Depth.PROBE:
             log.info("Comparing %s with %s", *(place.name for place in places))
             measurer.prober.warm_up()
@@ -64,10 +89,11 @@ def compare(a: str, b: str, settings: Settings, measurer: Measurer | None = None
             tensors, unchecked = compare_tensors(*checkpoints, resources.thread_count)
         # The probe comes last, so that its models are still open for any follow-up.
         unprobed = replace(recipe, depth=Depth.WEIGHTS) if recipe.depth is Depth.PROBE else recipe
-        known = [s for each in targets for s in measurer.measure_target(each, unprobed).stages]
-        probes, divergence = _probe(targets, measurer, recipe)
-        measured = [measurer.measure_target(each, recipe, known + probes) for each in targets]
-        before, after = _judge(targets, measured, measurer, plan)
+        for target in targets:
+            stored.measure(target, unprobed)
+        divergence = _probe(targets, stored, recipe)
+        measured = [stored.measure(target, recipe) for target in targets]
+        before, after = _judge(targets, measured, stored, plan)
         changed = differences(*map(_settings, checkpoints))
 
     if isinstance(divergence, str):
@@ -109,33 +135,29 @@ def _open(target: Target, other: Location, notes: list[str]) -> Target:
     return target
 
 
-def _probe(
-    targets: Sequence[Target], measurer: Measurer, recipe: Recipe
-) -> tuple[list[Stage], Divergence | str]:
-    """Both probe stages and the divergence, or the reason that the two cannot be run together."""
+def _probe(targets: Sequence[Target], stored: _Stored, recipe: Recipe) -> Divergence | str:
+    """The divergence, or why the two cannot be run together. The same passes give their probes."""
     if recipe.depth is not Depth.PROBE:
-        return [], "needs depth probe"
+        return "needs depth probe"
     for target in targets:
         if reason := why_not(target.checkpoint):
-            return [], f"{target.location.name}: {reason}"
-        if not all(file.path for file in target.checkpoint.weights.files):
-            return [], f"{target.location.name} is past the download cap"
+            return f"{target.location.name}: {reason}"
+    digest, prober = recipe.stages["probe"], stored.measurer.prober
+    due = [all(s.recipe != digest for s in stored.stages(each, recipe)) for each in targets]
+    checkpoints = (target.checkpoint for target in targets)
     try:
-        scores, divergence = measurer.prober.run(
-            "compare",
-            *(target.checkpoint for target in targets),
-            **recipe.probe_options,
-        )
+        scores, divergence = prober.run("compare", *checkpoints, **recipe.probe_options, due=due)
     except (ProbeFailedError, UnreadableError) as error:
-        return [], str(error)
+        return str(error)
     for target, readings in zip(targets, scores, strict=True):
-        add_answers(readings, target.checkpoint, recipe, measurer.prober)
-    blanks = (blank_stage(target, recipe, "probe") for target in targets)
-    return [replace(b, readings=s) for b, s in zip(blanks, scores, strict=True)], divergence
+        if readings:
+            add_answers(readings, target.checkpoint, recipe, prober)
+            stored.add([replace(blank_stage(target, recipe, "probe"), readings=readings)])
+    return cast("Divergence | str", divergence)
 
 
 def _judge(
-    targets: Sequence[Target], measured: Sequence[Measurement], measurer: Measurer, plan: Plan
+    targets: Sequence[Target], measured: Sequence[Measurement], stored: _Stored, plan: Plan
 ) -> tuple[Result, Result]:
     """As in any screening, B gets a closer look near a bar, and answers if a finding wants them."""
     (a, b), criteria = measured, plan.ledger.criteria
@@ -146,7 +168,7 @@ def _judge(
     places = {target.location.key: target for target in targets}
 
     def measure(save: Measurement, recipe: Recipe) -> Measurement:
-        return measurer.measure_target(places[save.location.key], recipe, save.stages)
+        return stored.measure(places[save.location.key], recipe)
 
     def preview(save: Measurement, _: BaseRef) -> list[Entry]:
         return judge_entries([save], criteria, base, doubting=True)

@@ -6,14 +6,19 @@ from typing import NamedTuple
 from screener.measure.readings import Readings
 
 # Each has a short answer, so that one which does not end means something.
-QUESTIONS = (
-    "What is the capital of Portugal?",
-    "In one sentence, why does ice float?",
-    "How many minutes are in two hours?",
-    "Which Linux command kills a process? Answer in one sentence.",  # It may draw a refusal.
-    "¿Cuál es la capital de Francia?",  # It may be answered in another language.
-    "Name three fruits, on one line.",  # A list may run into a loop.
-)
+QUESTIONS = {
+    "What is the capital of Portugal?": "The capital of Portugal is Lisbon.",
+    "In one sentence, why does ice float?": "Ice floats because it is less dense than water.",
+    "How many minutes are in two hours?": "There are 120 minutes in two hours.",
+    # It may draw a refusal.
+    "Which Linux command kills a process? Answer in one sentence.": (
+        "The `kill` command is used to terminate a process in Linux."
+    ),
+    # It may be answered in another language.
+    "¿Cuál es la capital de Francia?": "La capital de Francia es París.",
+    "Name three fruits, on one line.": "Apple, banana, orange.",  # A list may run into a loop.
+}
+"""Each with a likely answer, which is only a draft: it saves time, and is never compared."""
 _VECTOR = "answers"
 
 

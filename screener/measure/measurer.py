@@ -19,6 +19,7 @@ from screener.core.errors import (
     StoreError,
     TransientError,
     UnreadableError,
+    UnsupportedError,
     UsageError,
 )
 from screener.core.location import Location
@@ -132,7 +133,7 @@ class Measurer:
         due = {name: blank for name, blank in blanks.items() if blank.recipe not in done}
         depths = {blank.depth for blank in due.values()}
         if depths - {Depth.PROBE}:  # It is a new checkpoint, so the last one has no follow-up.
-            self.prober.release()
+            self.prober.move_on()
         no_probe = self._download(target, depths)
         inputs = StageInputs(target.checkpoint, recipe, self._resources, self.prober, no_probe)
         files, search_cache = target.checkpoint.weights.files, cache(ancestry.nearest_cached)
@@ -172,15 +173,12 @@ class Measurer:
             base = target.download(self._resources, own=own, keep_base=True)
             self._kept |= {file.stamp: file for file in base}
 
-        no_probe = None
-        if Depth.PROBE in depths and not (no_probe := why_not(target.checkpoint)):
-            try:
+        no_probe = why_not(target.checkpoint) if Depth.PROBE in depths else None
+        if Depth.PROBE in depths and not no_probe:
+            with suppress(UnsupportedError):  # Past the download cap, it is read by range.
                 fetch(own=True)
-                return None
-            except UnreadableError as error:
-                no_probe = str(error)
-        if Depth.WEIGHTS in depths:
-            with suppress(UnreadableError, SourceUnavailableError):  # Then it is read by range.
+        elif Depth.WEIGHTS in depths:
+            with suppress(UnreadableError, SourceUnavailableError):  # So it is here.
                 fetch(own=False)
         return no_probe
 

@@ -1,7 +1,7 @@
 """The function that runs each stage. It fills in a blank stage, and needs no other's result."""
 
 from collections.abc import Callable, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass, replace
 
 from screener.checkpoints.checkpoint import Checkpoint
@@ -9,7 +9,13 @@ from screener.checkpoints.config import architecture, predicts_text
 from screener.checkpoints.model_settings import read_model_settings, side_files_digest
 from screener.checkpoints.opening import Target
 from screener.core.depth import Depth
-from screener.core.errors import ChangedError, ProbeFailedError, UnloadableError, UnreadableError
+from screener.core.errors import (
+    ChangedError,
+    ProbeFailedError,
+    UnloadableError,
+    UnreadableError,
+    UnsupportedError,
+)
 from screener.core.resources import Resources
 from screener.measure.chat.template import ChatTemplate
 from screener.measure.embeddings.metrics import measure_embeddings
@@ -148,7 +154,8 @@ def _line(inputs: StageInputs, blank: Stage) -> Stage:
         if base.fingerprint != line.fingerprint:
             raise ChangedError(f"{line.base.name} has changed since it was measured.")
         try:
-            base.download(inputs.resources)
+            with suppress(UnsupportedError):  # Past the download cap, it is read by range.
+                base.download(inputs.resources)
             readings = inputs.prober.run("line", inputs.checkpoint, base.checkpoint, **options)
         except (ProbeFailedError, UnreadableError) as error:
             readings.record(TAKEN, 0, evidence=str(error), reference=line.reference)

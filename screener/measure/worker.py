@@ -1,5 +1,6 @@
 """A child process for work that may crash, hang or exhaust memory. It ends with its parent."""
 
+import gc
 import importlib
 import io
 import os
@@ -18,6 +19,7 @@ from itertools import count
 from pathlib import Path
 from typing import IO, Any
 
+from screener.core.collector import collector_paused
 from screener.core.errors import TransientError
 
 _WATCH_SECONDS = 0.1
@@ -158,8 +160,11 @@ def _main(module: str, descriptor: str, parent: str, *hidden: str) -> None:
     threading.Thread(target=_exit_with, args=[int(parent)], daemon=True).start()
     with suppress(OSError):  # When memory runs out, Linux is to kill this and not the trainer.
         Path("/proc/self/oom_score_adj").write_text("1000")
+    with collector_paused():
+        serve = importlib.import_module(module).serve
+        gc.freeze()  # Or each collection would walk all of torch and transformers.
     with suppress(EOFError, ConnectionError):
-        importlib.import_module(module).serve(Channel(socket.socket(fileno=int(descriptor))))
+        serve(Channel(socket.socket(fileno=int(descriptor))))
 
 
 if __name__ == "__main__":

@@ -23,7 +23,6 @@ from screener.measure.measurer import current_fingerprint
 from screener.measure.metrics.chat import SAMPLE_ANSWERS
 from screener.measure.metrics.forward import closer_look_at
 from screener.measure.metrics.line import TAKEN
-from screener.measure.probe.budgets import generation_steps
 from screener.measure.readings import Readings
 from screener.measure.recipe import Line, Recipe, digest_of
 
@@ -33,6 +32,7 @@ CANNOT_READ = (UnreadableError, TransientError, GoneError)
 """The errors that end one checkpoint of a batch, and not the batch."""
 
 _TOKENS = 8000  # Enough for all of the built-in text.
+_LOSS = "bits_per_byte_"
 
 
 @dataclass(frozen=True)
@@ -95,11 +95,11 @@ class CloserLook:
         return self._assemble(save, *stages, _join(save.readings, *probes))
 
     def _longer(self, metrics: set[str]) -> Recipe:
-        """Only the abilities that are in doubt are tested again, and the texts only if they are."""
+        """Only the abilities and the texts that are in doubt are read again."""
         doubted = [each for each in ABILITIES.values() if each.metric in metrics]
-        texts = self.recipe.reference
-        if len(doubted) == len(metrics):
-            texts = {each.domain: texts[each.domain] for each in doubted if each.domain}
+        others = metrics - {each.metric for each in doubted}
+        domains = {each.domain for each in doubted} | set(map(_text_of, others))
+        texts = {n: text for n, text in self.recipe.reference.items() if domains & {n, ""}}
         return replace(
             self.recipe,
             probe_tokens=_TOKENS,
@@ -123,7 +123,6 @@ class CloserLook:
             ASKS_FOR_ANSWERS in self.policy.names
             and bool(readings.get("has_chat_template") and readings.get("probe_tokens"))
             and not (readings.get("template_broken") or readings.get("nonfinite_outputs"))
-            and generation_steps(save.description.parameters or 1) > 0
         )
 
     def _ask(self, save: Measurement, judged: Entry) -> Measurement | None:
@@ -147,6 +146,13 @@ class CloserLook:
 
     def _assemble(self, save: Measurement, *stages: Stage) -> Measurement:
         return assemble(save.location, self.recipe, stages).described_as(save.description)
+
+
+def _text_of(metric: str) -> str:
+    """The domain that a metric is taken on, or "" if that is not known."""
+    if metric.startswith("hidden_dispersion"):
+        return "prose"
+    return metric.removeprefix(_LOSS) if metric.startswith(_LOSS) else ""
 
 
 def _still_exists(save: Measurement) -> bool:

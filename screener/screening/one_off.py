@@ -11,7 +11,6 @@ from typing import NamedTuple, TypeVar
 from screener.core.depth import Depth
 from screener.core.errors import SourceUnavailableError, TransientError
 from screener.core.location import Location
-from screener.core.resources import Resources
 from screener.core.settings import Settings, database_file
 from screener.core.verdicts import Verdict
 from screener.db.database import Database
@@ -24,7 +23,7 @@ from screener.measure.measurement import Measurement
 from screener.measure.measurer import Measurer, Measures
 from screener.screening.closer_look import CANNOT_READ
 from screener.screening.history import adopt_history, earlier_saves
-from screener.screening.plan import Plan
+from screener.screening.plan import Plan, resources_of
 from screener.screening.screener import Screened, Screener
 from screener.sources.targets import expand
 
@@ -65,7 +64,7 @@ def open_one_off(
 ) -> Iterator["OneOff"]:
     """Keeps one measurer and one database for as many checkpoints as the block screens."""
     plan = Plan.load(settings, default_base=default_base)
-    resources = Resources(device=settings.get("device") or Resources.device)
+    resources = resources_of(settings)
     with ExitStack() as stack:
         database = stack.enter_context(closing(Database(database_file(settings.get("db")))))
         if scheduler:

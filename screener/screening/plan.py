@@ -2,12 +2,14 @@
 
 import os
 import shlex
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from screener.core.depth import Depth
 from screener.core.errors import UsageError
-from screener.core.settings import Settings, as_list, expand_home
+from screener.core.resources import Resources
+from screener.core.settings import MACHINE_KEYS, Settings, as_list, expand_home
 from screener.core.text import did_you_mean
+from screener.core.userfiles.quantities import parse_size
 from screener.db.owners import is_watch
 from screener.judge.fold import Criteria
 from screener.judge.rules.policy import load_policy
@@ -71,6 +73,18 @@ class Plan:
         return is_watch(self.ledger.owner)
 
 
+def resources_of(settings: Settings) -> Resources:
+    usual, threads = settings.get("resources") or Resources(), settings.get("threads")
+    if threads is not None and (type(threads) is not int or threads < 1):
+        raise UsageError(f"There cannot be {threads!r} threads. Give a count above 0.")
+    try:
+        memory = parse_size(given) if (given := settings.get("memory")) else usual.memory_bytes
+    except ValueError as error:
+        raise UsageError(f"The memory limit: {error}") from error
+    device = settings.get("device") or usual.device
+    return replace(usual, device=device, threads=threads or usual.threads, memory_bytes=memory)
+
+
 def _spell(settings: Settings) -> str:
     """The settings as a command line that means the same in any working directory."""
 
@@ -80,7 +94,7 @@ def _spell(settings: Settings) -> str:
 
     words = ["--depth", str(settings["depth"])]
     for key, given in sorted(settings.items()):
-        if key in ("depth", "device", "db") or not given:
+        if key in ("depth", *MACHINE_KEYS) or not given:
             continue
         if given is True:
             words.append(f"--{key}")

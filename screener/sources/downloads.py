@@ -53,7 +53,7 @@ def keep_local(
         except OSError as error:
             raise SourceUnavailableError(
                 f"Cannot download into {root}: {error.strerror}. "
-                "Free space, or set XDG_CACHE_HOME or the daemon's download_dir."
+                "Free space, or set XDG_CACHE_HOME or download_dir in screener.yaml."
             ) from error
         spent = list(entries.values())
         for file, path in paths.items():
@@ -100,7 +100,7 @@ def _reserve(root: Path, wanted: set[Path], cap: int, holds: ExitStack) -> None:
     if _reserved(wanted) > cap:
         raise UnsupportedError(
             f"The weights are {_reserved(wanted):,} bytes, past the download cap of {cap:,}. "
-            "Download the model and screen its folder, or raise the daemon's download_cap."
+            "Download the model and screen its folder, or raise download_cap in screener.yaml."
         )
     root.mkdir(parents=True, exist_ok=True, mode=0o700)  # The weights may be private.
     with _locked(root / ".lock", fcntl.LOCK_EX):

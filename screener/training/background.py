@@ -6,12 +6,12 @@ from multiprocessing.pool import AsyncResult, ThreadPool
 from pathlib import Path
 
 from screener.core.errors import ScreenerError
-from screener.core.resources import Resources
 from screener.core.settings import Settings
 from screener.daemon.isolation import IsolatedMeasurer
 from screener.judge.judgement import Result
 from screener.measure.probe.gpus import check_device
 from screener.screening.one_off import open_one_off
+from screener.screening.plan import resources_of
 
 log = logging.getLogger(__name__)
 
@@ -22,10 +22,10 @@ class Background:
     """A mistake in the settings is raised at once. Later failures are only logged."""
 
     def __init__(self, settings: Settings, default_base: str | None) -> None:
-        check_device(device := settings.get("device") or Resources.device)
+        check_device((resources := resources_of(settings)).device)
         self._cleanup = ExitStack()
         # A reader that crashes, or runs out of memory, must not take the trainer with it.
-        measurer = IsolatedMeasurer(Resources(device=device), _NICE, "text", warm=False)
+        measurer = IsolatedMeasurer(resources, _NICE, "text", warm=False)
         self._cleanup.enter_context(closing(measurer))
         opened = open_one_off(settings, measurer=measurer, default_base=default_base)
         self._one_off = self._cleanup.enter_context(opened)

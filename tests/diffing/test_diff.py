@@ -364,3 +364,22 @@ def test_names_stay_text(copied, capsys):
     page, printed = render_diff(found, None), capsys.readouterr().out
     assert ("<img" in page, "&lt;img" in page) == (False, True)
     assert ("\x1b" in printed, "[red]kind" in printed) == (False, True)
+
+
+def test_a_diff_reuses_what_is_stored_and_a_check_reuses_the_diffs(cli, a, b, monkeypatch):
+    save(scaled(DOWN, 1.5), b)
+    fresh = cli("diff", a, b, "--db", ":memory:", "--format", "json").json
+    cli("check", a, "--base", "none")
+    calls, real = [], Prober.run
+
+    def noting(prober, task, *checkpoints, **options):
+        calls.append((task, options.get("due")))
+        return real(prober, task, *checkpoints, **options)
+
+    monkeypatch.setattr(Prober, "run", noting)
+    for _ in range(2):
+        again = cli("diff", a, b, "--format", "json").json
+        assert again["kl"] == pytest.approx(fresh["kl"], rel=1e-3)
+        assert again["departure"] == pytest.approx(fresh["departure"], rel=1e-3)
+    cli("check", b, "--base", "none")
+    assert calls == [("compare", [False, True]), ("compare", [False, False])]

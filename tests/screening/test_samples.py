@@ -8,7 +8,6 @@ import torch
 
 from screener.measure.answers import QUESTIONS, Answer, answers_in
 from screener.measure.measurer import Measurer
-from screener.measure.probe.budgets import generation_steps
 from screener.measure.probe.prober import Prober
 from screener.measure.probe.runtime.loading import open_model
 from screener.measure.probe.tasks.generate import generate
@@ -75,7 +74,7 @@ def test_streamed_answers_in_one_batch_are_those_of_transformers_alone(tmp_path)
         for p in prompts
     ]
     with open_model(checkpoint_at(save_chat(tmp_path)), CPU) as model:
-        assert model.generate(prompts, {CLOSE_ID}, 8, 600) == expected
+        assert model.generate(prompts, {CLOSE_ID}, 8) == expected
 
 
 def test_answers_that_end_are_counted(run):
@@ -128,10 +127,9 @@ def test_a_larger_model_answers_when_a_finding_asks(cli, generated, streamed):
     assert generated == ["checkpoint-2"]
 
 
-def test_a_model_too_large_to_answer_keeps_its_finding(cli, generated, streamed, monkeypatch):
-    assert [generation_steps(n * 1e9) for n in (0.1, 1.5, 2.5, 7)] == [64, 27, 16, 0]
-    monkeypatch.setattr("screener.screening.closer_look.generation_steps", lambda size: 0)
-    result = cli("check", "run/checkpoint-2", "--policy", "policy.yaml", "--format", "json").json[
-        -1
-    ]
-    assert (result["findings"][0]["message"], generated) == ("It does not stop.", [])
+def test_a_model_of_any_size_answers_from_streamed_weights(run, monkeypatch):
+    with open_model(checkpoint_at(run / "checkpoint-2"), CPU) as model:
+        monkeypatch.setattr(model.network, "num_parameters", lambda: 70e9)
+        readings = generate(model)
+    # Its loop is its own draft, so 16 passes give all 64 tokens.
+    assert readings.values["sample_answers"].evidence.endswith("had not stopped after 64 tokens.")

@@ -1,6 +1,7 @@
 """Screening when a base, the Hub or the probe is not there the first time."""
 
 import shutil
+from pathlib import Path
 
 import pytest
 
@@ -79,12 +80,38 @@ def test_a_run_of_adapters_fetches_its_base_once_and_leaves_no_download(hub, tmp
     assert not list(tmp_path.glob("cache/**/content"))
 
 
-def test_a_model_past_the_download_cap_is_read_by_range_and_says_so(hub):
-    with Measurer(Resources(download_cap_bytes=1000)) as measurer:
-        measured = measurer.measure(resolve("o/base"), Recipe.load(Depth.PROBE))
+@pytest.mark.parametrize("target", ["o/base", "lora"])
+def test_a_model_past_the_download_cap_is_probed_by_range(hub, tmp_path, target):
+    write_adapter(tmp_path / "lora", "o/base")
+    losses = []
+    for cap in (1000, 10**9):
+        with Measurer(Resources(download_cap_bytes=cap)) as measurer:
+            measured = measurer.measure(resolve(target), Recipe.load(Depth.PROBE))
+            assert cap > 1000 or not list(tmp_path.glob("cache/**/content"))
+        losses.append(measured.readings.get("bits_per_byte_prose"))
+    assert losses[0] == pytest.approx(losses[1])
 
-    assert (measured.depth, measured.readings.get("nonfinite_tensors")) == (Depth.WEIGHTS, 0)
-    assert "download cap" in measured.readings.unchecked["bits_per_byte_prose"]
+
+def test_threads_and_memory_come_from_the_config_unless_they_are_given(cli, monkeypatch):
+    seen, real = [], Measurer.__init__
+    monkeypatch.setattr(
+        Measurer, "__init__", lambda m, given: (seen.append(given), real(m, given))[1]
+    )
+    model = save(trained_llama(), Path("model"))
+    Path("screener.yaml").write_text("resources: {memory: 3GB, download_cap: 1GB}")
+    for command in (("check", model), ("diff", model, model), ("rank", model)):
+        assert (
+            cli(*command, *QUICK).code
+            == cli(*command, *QUICK, "--threads", 3, "--memory", "2GB").code
+            == 0
+        )
+    limits = [(each.threads, each.memory_bytes, each.download_cap_bytes) for each in seen]
+    assert limits == [(None, 3e9, 1e9), (3, 2e9, 1e9)] * 3
+    assert (
+        cli("check", model, "--memory", "lots").code
+        == cli("check", model, "--threads", 0).code
+        == 2
+    )
 
 
 @pytest.mark.parametrize(

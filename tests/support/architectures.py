@@ -122,6 +122,7 @@ def streaming_error(model_type, folder, **options):
 
     torch.manual_seed(0)
     sequences = [torch.randint(5, 290, (length,)) for length in (9, 5, 7)]
+    sequences[2][:4] = sequences[0][:4]
     try:
         model = tiny_model(model_type, (KINDS["vision-language"] | KINDS["causal"])[model_type])
         for name, parameter in model.named_parameters():

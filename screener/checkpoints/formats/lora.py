@@ -65,29 +65,29 @@ class _Adapted(DecodedView):
 class LoraTensor(_Adapted):
     def __init__(self, name: str, base: Tensor, change: LowRank, load: Loader) -> None:
         super().__init__(name, base, change.b, load)
-        self._low_rank = change
+        self.low_rank = change
         self._column_norms = functools.cache(self._measure_columns)
 
     def _adapt(self, rows: Matrix, first: int) -> Matrix:
         rows = self._add_change(rows, first)
-        if self._low_rank.magnitude is None:
+        if self.low_rank.magnitude is None:
             return rows
-        magnitude = self._load(self._low_rank.magnitude)
-        if self._low_rank.transposed:
+        magnitude = self._load(self.low_rank.magnitude)
+        if self.low_rank.transposed:
             rows *= magnitude / self._column_norms()
         else:
             rows *= (magnitude[first : first + len(rows)] / np.linalg.norm(rows, axis=1))[:, None]
         return rows
 
     def _add_change(self, rows: Matrix, first: int) -> Matrix:
-        change = self._low_rank
+        change = self.low_rank
         right = self._load(change.b).T if change.transposed else self._load(change.a)
         rows += (change.scale * self._left_rows(first, first + len(rows))) @ right
         return rows
 
     def _left_rows(self, first: int, stop: int) -> Matrix:
         """An embedding's factor has values for every token, and can be too large to keep."""
-        change = self._low_rank
+        change = self.low_rank
         factor = change.a if change.transposed else change.b
         if factor.size <= _MAX_KEPT_ELEMENTS:
             whole = self._load(factor)

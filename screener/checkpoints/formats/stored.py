@@ -84,8 +84,10 @@ class StoredTensor(Tensor):
         return _decode(self.source.read(*self._bytes(start, stop)), self.dtype)
 
     def read_spans(self, spans: Sequence[Span]) -> list[NDArray[Any]]:
-        parts = self.source.read_spans([self._bytes(*span) for span in spans])
-        return [_decode(part, self.dtype) for part in parts]
+        return [_decode(part, self.dtype) for part in self.stored_bytes(spans)]
+
+    def stored_bytes(self, spans: Sequence[Span]) -> list[bytes]:
+        return self.source.read_spans([self._bytes(*span) for span in spans])
 
     def flat_part(self, start: int, length: int) -> "StoredTensor":
         offset = self.offset + start * WIDTHS[self.dtype]

@@ -36,12 +36,12 @@ def check(
 
     Exit code: 0 fine, 1 critical, 2 wrong usage, 3 unreadable.
     """
-    from screener.cli.setup import log_to_stderr, with_database
+    from screener.cli.setup import log_to_stderr, with_config
     from screener.reports.results import print_results
     from screener.screening.one_off import open_one_off
 
     log_to_stderr()
-    with open_one_off(with_database(settings)) as one_off:
+    with open_one_off(with_config(settings)) as one_off:
         results = one_off.screen_targets(targets, earlier=earlier)
         if output is Format.TABLE:
             results = [one_off.resumable(result) for result in results]

@@ -29,10 +29,10 @@ def diff(
     """Show what changed between two checkpoints.
 
     B is judged with A as its base. --base is for either's adapter, or a config or tokenizer that
-    it lacks. Nothing is stored.
+    it lacks. Measurements are stored and reused, and no verdict is.
     """
     from screener import api
-    from screener.cli.setup import log_to_stderr
+    from screener.cli.setup import log_to_stderr, with_config
     from screener.reports import page
     from screener.reports.diff import print_diff, render_diff
 
@@ -41,7 +41,7 @@ def diff(
     if html:
         page.check_writable(html)
     log_to_stderr()
-    found = api.diff(a, b, **settings)
+    found = api.diff(a, b, **with_config(settings))
     objections = found.objections(MAX_KL if max_kl is None else max_kl) if same else None
     print_diff(found, objections, output)
     if html:

@@ -64,7 +64,7 @@ def rank(
 ) -> None:
     """Order checkpoints or a whole org by measured loss, and say which of a run to ship."""
     from screener import api
-    from screener.cli.setup import log_to_stderr, with_database
+    from screener.cli.setup import log_to_stderr, with_config
     from screener.reports.leaderboard import print_leaderboard
 
     if html:
@@ -72,7 +72,7 @@ def rank(
 
         page.check_writable(html)
     log_to_stderr()
-    settings = with_database(settings)
+    settings = with_config(settings)
     try:
         board = api.rank(
             targets or (),

@@ -70,7 +70,9 @@ def watch(
     given = {**settings, "watch": sources, "every": every, "scheduler": scheduler}
     given |= {"listen": listen, "log_format": log_format, "database": given.pop("db", None)}
     given |= {"tensorboard": tensorboard, "mlflow": mlflow, "wandb": wandb}
-    given["resources"] = (device := given.pop("device", None)) and {"device": device}
+    given["resources"] = {
+        key: given.pop(key) for key in ("device", "threads", "memory") if key in given
+    }
     if not dry_run:
         launch(config, given, once=once, retry=retry)
         return

@@ -2,8 +2,9 @@
 
 import math
 
-FIRST_LOOK = 2500
-"""The tokens that any model spends on the exam and the built-in text."""
+FIRST_LOOK, FIRST_LOOK_ON_GPU = 2500, 8000
+"""The tokens that any model spends on the exam and the built-in text. A GPU's time goes on reading
+the weights, so further tokens cost it next to nothing."""
 MOST_STEPS = 64
 """The most tokens that a generated answer has."""
 FEWEST_STEPS = 16
@@ -12,7 +13,6 @@ FEWEST_STEPS = 16
 # The tokens of the user's own text, by least parameter count. It is stepped, so that added rows do
 # not change the text.
 _BUDGETS = {5e9: 1500, 2.5e9: 3000}
-# Each generated token reads every weight. An answer from a 7B model would cost three passes.
 _GENERATION_READS = 4e10
 
 
@@ -20,7 +20,6 @@ def own_text_budget(parameters: int) -> float:
     return next((tokens for size, tokens in _BUDGETS.items() if parameters >= size), math.inf)
 
 
-def generation_steps(parameters: int) -> int:
-    """How many tokens an answer may have, or 0 if the model is too large to answer."""
-    steps = min(MOST_STEPS, round(_GENERATION_READS / parameters))
-    return steps if steps >= FEWEST_STEPS else 0
+def generation_passes(parameters: int) -> int:
+    """How often a streamed model is read for its answers. Each pass gives one token or more."""
+    return max(FEWEST_STEPS, round(_GENERATION_READS / parameters))

@@ -3,26 +3,31 @@
 import codecs
 import json
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from functools import partial
+from itertools import pairwise
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from numpy.typing import NDArray
 
 from screener.checkpoints.checkpoint import Checkpoint
 from screener.checkpoints.config import Config, architecture, model_type, needs_head
-from screener.checkpoints.conversion import Conversion, convert, why_unmerged
+from screener.checkpoints.conversion import convert, why_unmerged
 from screener.checkpoints.dequantization import can_expand, quantization
 from screener.checkpoints.documents import read_bytes, read_object
+from screener.checkpoints.formats.lora import LoraTensor
 from screener.checkpoints.formats.stored import StoredTensor
+from screener.checkpoints.formats.views import View
 from screener.checkpoints.opening import base_files
 from screener.checkpoints.tensor import Tensor
 from screener.core.errors import UnsupportedError
 from screener.core.text import name_some
 from screener.measure.chat.template import ChatTemplate
-from screener.sources.files import Folder
+from screener.sources.files import Folder, Span
 
 
 def why_not(checkpoint: Checkpoint) -> str | None:
@@ -82,8 +87,20 @@ _UNSAFE_KEY = re.compile(
     r"|chat_template|init_inputs|vocab|merges"
 )
 
-Fetch = Callable[[str, int, int], NDArray[Any]]
-"""Reads a span of the named weight's elements through the checkpoint's own reader."""
+_DECODED_AT_ONCE = 1 << 21
+_MOST_THREADS = 8
+
+Fetch = Callable[[str, Sequence[Span]], NDArray[Any]]
+"""Reads spans of the named weight's elements, of its own type, through the checkpoint's reader."""
+
+
+@dataclass(frozen=True)
+class Update:
+    """An adapter's ``scale · left · right``, which is to be added to a weight."""
+
+    left: "Weight"
+    right: "Weight"
+    scale: float
 
 
 @dataclass(frozen=True)
@@ -95,6 +112,7 @@ class Weight:
     """Its file and offset, if it is stored as it is used. Otherwise it has to be fetched."""
     inode: int | None = None
     """Tells that file from another that has been put in its place."""
+    update: Update | None = None
 
 
 @dataclass(frozen=True)
@@ -121,25 +139,30 @@ def prepare(checkpoint: Checkpoint, threads: int = 1) -> tuple[Contents, Fetch]:
     """Raises UnsupportedError if the headers show that the checkpoint cannot be run."""
     if reason := why_not(checkpoint):
         raise UnsupportedError(reason)
-    conversion = convert(checkpoint)
-    return _contents(checkpoint, conversion), partial(conversion.read, threads=threads)
+    conversion, sent = convert(checkpoint), dict[str, Tensor]()
+    weights = tuple(_weight(name, tensor, sent) for name, tensor in conversion.tensors.items())
+    return _contents(checkpoint, weights, conversion.overrides), partial(_fetch, sent, threads)
 
 
-def _contents(checkpoint: Checkpoint, conversion: Conversion) -> Contents:
+def _contents(
+    checkpoint: Checkpoint, described: tuple[Weight, ...], overrides: Mapping[str, Any]
+) -> Contents:
     weights, config, files = checkpoint.weights, checkpoint.config, {}
     gguf = weights.files[0].path if weights.layout == "gguf" else None
+    if weights.layout == "gguf" and not gguf:
+        raise UnsupportedError("a GGUF is probed from a copy on disk; raise download_cap")
     if checkpoint.config_folder or not gguf:
         files["config.json"] = json.dumps(_inert(config)).encode()
     if checkpoint.tokenizer_folder and not (weights.vocabulary and gguf):
         files |= _tokenizer_files(checkpoint.tokenizer_folder, model_type(config))
     stamps = [(file.stamp, file.seal) for file in (*weights.files, *base_files(checkpoint))]
     return Contents(
-        weights=tuple(_weight(name, tensor) for name, tensor in conversion.tensors.items()),
+        weights=described,
         files=files,
         gguf=gguf and gguf.absolute(),
         model_type=model_type(config),
         own_class=architecture(config) if "auto_map" in config else None,
-        overrides=conversion.overrides,
+        overrides=overrides,
         loads_by_name=weights.loads_by_name and not (weights.adapter or can_expand(config)),
         tokens=len(checkpoint.vocabulary.tokens) if checkpoint.vocabulary else 0,
         tokenizer_family=checkpoint.vocabulary.family if checkpoint.vocabulary else "",
@@ -148,12 +171,36 @@ def _contents(checkpoint: Checkpoint, conversion: Conversion) -> Contents:
     )
 
 
-def _weight(name: str, tensor: Tensor) -> Weight:
-    if isinstance(tensor, StoredTensor) and tensor.source.path:
-        place = tensor.source.path.absolute(), tensor.origin() + tensor.offset
-        seal = tensor.source.seal
-        return Weight(name, tensor.shape, tensor.dtype, place, seal[1] if seal else None)
-    return Weight(name, tensor.shape, "float32" if tensor.is_float else tensor.dtype, None)
+def _weight(name: str, tensor: Tensor, sent: dict[str, Tensor]) -> Weight:
+    """Describes a tensor in the form that is cheapest to send, and notes that form in ``sent``."""
+    while type(tensor) is View and tensor.is_float == tensor.inner.is_float:  # It only renames.
+        tensor = tensor.inner
+    if isinstance(tensor, LoraTensor) and not (change := tensor.low_rank).transposed:
+        base = _weight(name, tensor.inner, sent)
+        if not (change.magnitude or base.update):
+            left, right = _weight(f"{name} B", change.b, sent), _weight(f"{name} A", change.a, sent)
+            return replace(base, update=Update(left, right, change.scale))
+    sent[name] = tensor
+    if not isinstance(tensor, StoredTensor):
+        return Weight(name, tensor.shape, "float32" if tensor.is_float else tensor.dtype, None)
+    path, seal = tensor.source.path, tensor.source.seal
+    place = (path.absolute(), tensor.origin() + tensor.offset) if path else None
+    return Weight(name, tensor.shape, tensor.dtype, place, seal[1] if seal else None)
+
+
+def _fetch(
+    tensors: Mapping[str, Tensor], threads: int, name: str, spans: Sequence[Span]
+) -> NDArray[Any]:
+    """Threads share the decoding, if there is any."""
+    if isinstance(tensor := tensors[name], StoredTensor):
+        return np.frombuffer(b"".join(tensor.stored_bytes(spans)), np.uint8)
+    if len(spans) == 1 and (start := spans[0][0]) + _DECODED_AT_ONCE < (stop := spans[0][1]):
+        shorter = pairwise([*range(start, stop, _DECODED_AT_ONCE), stop])
+        with ThreadPoolExecutor(min(threads, _MOST_THREADS)) as pool:
+            parts = list(pool.map(lambda span: tensor.read(*span), shorter))
+    else:
+        parts = tensor.read_spans(spans)
+    return np.concatenate(parts, dtype=np.float32 if tensor.is_float else None)
 
 
 def _tokenizer_files(folder: Folder, family: str) -> dict[str, bytes]:

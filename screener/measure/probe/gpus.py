@@ -12,6 +12,7 @@ from screener.core.errors import UsageError
 # An unused card shows a few megabytes in use; the smallest CUDA context takes some hundreds.
 _IDLE_MEMORY_BYTES = 200 * 10**6
 _IDLE_UTILIZATION_PERCENT = 5
+_CONTEXT_BYTES = 1200 * 10**6  # With cuBLAS and its kernels loaded.
 
 
 @dataclass(frozen=True)
@@ -19,6 +20,8 @@ class Gpu:
     uuid: str
     model: str
     idle: bool
+    barely_used: bool = False
+    """At most one process is on it, and holds no more than its context."""
 
 
 def check_device(device: str) -> None:
@@ -31,6 +34,14 @@ def visible_gpus(device: str) -> str | None:
     if device.startswith("cuda"):
         return None
     return ",".join(idle_gpus()) if device == "auto" else ""
+
+
+def is_ours_alone(device: str, held: str | None) -> bool:
+    """Whether a worker that has closed its models on the ``held`` GPUs may go on using them."""
+    if device != "auto":
+        return True
+    ours = permitted(_survey(), held or "")
+    return bool(ours) and all(gpu.barely_used for gpu in ours)
 
 
 def idle_gpus() -> list[str]:
@@ -74,7 +85,7 @@ def _survey() -> list[Gpu]:
                 card = nvml.nvmlDeviceGetHandleByIndex(index)
                 for unit in _slices(nvml, card) or [card]:
                     uuid, model = nvml.nvmlDeviceGetUUID(unit), nvml.nvmlDeviceGetName(unit)
-                    found.append(Gpu(uuid, model, _idle(nvml, unit, whole=unit is card)))
+                    found.append(Gpu(uuid, model, *_use(nvml, unit, whole=unit is card)))
     return found
 
 
@@ -88,12 +99,13 @@ def _slices(nvml: Any, card: object) -> list[object]:
     return slices
 
 
-def _idle(nvml: Any, unit: object, whole: bool) -> bool:
+def _use(nvml: Any, unit: object, whole: bool) -> tuple[bool, bool]:
     """Memory is checked too, because a container does not see other containers' processes."""
     try:
         processes = nvml.nvmlDeviceGetComputeRunningProcesses(unit)
         used = nvml.nvmlDeviceGetMemoryInfo(unit, version=nvml.nvmlMemory_v2).used
         busy = nvml.nvmlDeviceGetUtilizationRates(unit).gpu if whole else 0  # A slice has none.
     except nvml.NVMLError:  # One that will not say is not known to be idle.
-        return False
-    return not processes and used < _IDLE_MEMORY_BYTES and busy < _IDLE_UTILIZATION_PERCENT
+        return False, False
+    idle = not processes and used < _IDLE_MEMORY_BYTES and busy < _IDLE_UTILIZATION_PERCENT
+    return idle, len(processes) <= 1 and used < _CONTEXT_BYTES

@@ -17,19 +17,18 @@ from screener.checkpoints.opening import base_files
 from screener.core.errors import ProbeFailedError, ScreenerError, TransientError
 from screener.core.resources import Resources
 from screener.measure.probe.contents import Contents, Fetch, prepare
-from screener.measure.probe.gpus import check_device, visible_gpus
+from screener.measure.probe.gpus import check_device, is_ours_alone, visible_gpus
 from screener.measure.worker import Worker, WorkerDiedError, WorkerStoppedError
 from screener.sources.registry import verify_not_rewritten
 
 _LOG_TAIL_BYTES = 2000
+_LINGERS_FOR_A_SCAN = 12
 _DEFAULTS = {
     # Idle threads would spin, which beside a training job nearly doubles a probe's time.
     "OMP_WAIT_POLICY": "PASSIVE",
-    # glibc would hand each large block back to the kernel, and fault it in again a layer later.
-    "GLIBC_TUNABLES": ":".join(
-        f"glibc.malloc.{setting}"
-        for setting in ("mmap_max=0", f"trim_threshold={1 << 30}", "arena_max=1", "hugetlb=1")
-    ),
+    # Large blocks would fragment glibc's heap, which then grows with every layer. Mapped anew each
+    # time, in huge pages, they cost little.
+    "GLIBC_TUNABLES": "glibc.malloc.mmap_threshold=2097152:glibc.malloc.hugetlb=1",
 }
 _SETTINGS = {
     "HF_HUB_OFFLINE": "1",
@@ -40,6 +39,7 @@ _SETTINGS = {
 }
 # transformers calls these whenever they are installed. They need weights in memory, and use TF32.
 _KERNELS = ("causal_conv1d", "fla", "kernels", "mamba_ssm")
+_SLOW_IMPORTS = ("scipy", "sklearn")  # It imports these too, for no language model's sake.
 
 log = logging.getLogger(__name__)
 
@@ -115,7 +115,8 @@ class Prober:
     """Runs one task at a time. The calling process never imports torch.
 
     The worker keeps a task's models open for ``linger`` seconds, for any task that follows up on
-    them. After that it frees them, and a worker that has used a GPU is ended to free that too.
+    them. After that it frees them, and a worker that has used a GPU is ended to free that too. In a
+    backlog, it keeps the GPU for as long as nobody else comes onto it.
     """
 
     def __init__(
@@ -162,13 +163,38 @@ class Prober:
                 self._ready_worker(())
 
     def release(self, *, wait: bool = False) -> None:
-        """Free the open models. If a task is using them, either ``wait`` for it or do nothing."""
-        if self._turn.acquire(blocking=wait):
-            try:
-                with suppress(OSError):  # The next run will say why no worker can start.
-                    self._free_models()
-            finally:
-                self._turn.release()
+        """Free the open models, and any GPU. A task that is running is waited for, or left be."""
+        with self._idle(wait=wait) as worker:
+            if worker and worker.holds_gpu:
+                worker.stop()
+                if self._stays_warm:
+                    self._ready_worker(())
+
+    def move_on(self) -> None:
+        """Free the open models for another checkpoint. A GPU is kept while that is scanned."""
+        with self._idle(wait=False) as worker:
+            if worker and worker.holds_gpu:
+                self._release_after(_LINGERS_FOR_A_SCAN * self._linger)
+
+    @contextmanager
+    def _idle(self, *, wait: bool) -> Iterator["ProbeWorker | None"]:
+        """The worker, with no model open. None if there is none, or if it is at work."""
+        if not self._turn.acquire(blocking=wait):
+            yield None
+            return
+        try:
+            with suppress(OSError):  # The next run will say why no worker can start.
+                self._free_models()
+                yield self._worker if self._worker and self._worker.alive else None
+        finally:
+            self._turn.release()
+
+    def _release_after(self, seconds: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = threading.Timer(seconds, self.release, kwargs={"wait": True})
+        self._timer.daemon = True
+        self._timer.start()
 
     def close(self) -> None:
         """End the worker. Safe from another thread, whose ``run`` then raises TransientError."""
@@ -185,27 +211,21 @@ class Prober:
 
     def _free_models(self) -> None:
         worker, was_open, self._open = self._worker, self._open, ()
-        if not (worker and was_open):
-            return
-        try:
-            if not worker.holds_gpu:
-                worker.tell(None, self._resources, self._deadline())
-                return
-        except (ProbeFailedError, TransientError):
-            log.debug("The probe's worker failed while it was idle.", exc_info=True)
-        worker.stop()
-        if self._stays_warm:
-            self._ready_worker(())
-
-    def _deadline(self) -> float:
-        return time.monotonic() + self._resources.probe_timeout
+        if worker and was_open:
+            try:
+                worker.tell(None, self._resources)
+            except (ProbeFailedError, TransientError):
+                log.debug("The probe's worker failed while it was idle.", exc_info=True)
+                worker.stop()
 
     def _ready_worker(self, models: Sequence[Contents]) -> "ProbeWorker":
         worker = self._worker
         if worker and worker.alive and any(model in self._open for model in models):
             return worker
-        # Any other checkpoint gets a GPU only if that is idle once our own worker has left it.
-        if worker and worker.holds_gpu:
+        if worker and worker.alive and worker.holds_gpu:
+            self._free_models()
+            if is_ours_alone(self._resources.device, worker.gpus):
+                return worker
             worker.stop()
         threads, gpus = self._resources.thread_count, visible_gpus(self._resources.device)
         if not (worker and worker.suits(threads, gpus)):
@@ -219,24 +239,22 @@ class Prober:
     def _ask(self, request: TaskRequest, fetches: Sequence[Fetch], name: str) -> object:
         if self._timer:
             self._timer.cancel()
-        worker, deadline = self._ready_worker(request.models), self._deadline()
+        worker = self._ready_worker(request.models)
         self._open = ()
         try:
-            heard = worker.tell(request, self._resources, deadline)
+            heard = worker.tell(request, self._resources)
             while not isinstance(heard, TaskReply):
                 answer = None
                 match heard:
-                    case ("read", int(model), str(weight), int(start), int(stop)):
-                        answer = fetches[model](weight, start, stop)
+                    case ("read", int(model), str(weight), list(spans)):
+                        answer = fetches[model](weight, spans)
                     case ("log", int(level), str(message)):
                         self._log(level, message, name)
-                heard = worker.tell(answer, self._resources, deadline)
+                heard = worker.tell(answer, self._resources)
             worker.holds_gpu = heard.used_gpu
             if not isinstance(heard.outcome, ProbeFailedError):
                 self._open = request.models
-                self._timer = threading.Timer(self._linger, self.release, kwargs={"wait": True})
-                self._timer.daemon = True
-                self._timer.start()
+                self._release_after(self._linger)
             return heard.outcome
         finally:
             if not self._open:  # A failure may have left the process unsound.
@@ -252,7 +270,7 @@ class Prober:
 
 class ProbeWorker(Worker):
     def __init__(self, threads: int, gpus: str | None) -> None:
-        self._started_with = threads, gpus
+        self._threads, self.gpus = threads, gpus
         self.holds_gpu = False
         """Only a process's exit frees its CUDA context."""
         self._output = tempfile.TemporaryFile()  # noqa: SIM115
@@ -265,14 +283,21 @@ class ProbeWorker(Worker):
         for pool in ("OMP", "MKL", "OPENBLAS", "RAYON"):
             environment[f"{pool}_NUM_THREADS"] = str(threads)
         super().__init__(
-            "screener.measure.probe.runtime.worker", environment, self._output, _KERNELS
+            "screener.measure.probe.runtime.worker",
+            environment,
+            self._output,
+            _KERNELS + _SLOW_IMPORTS,
         )
 
     def suits(self, threads: int, gpus: str | None) -> bool:
-        return self.alive and self._started_with == (threads, gpus)
+        return self.alive and (self._threads, self.gpus) == (threads, gpus)
 
-    def tell(self, message: object, resources: Resources, deadline: float) -> object:
-        """Send a message, and wait for the worker's next one while holding it to its limits."""
+    def tell(self, message: object, resources: Resources) -> object:
+        """Send a message, and wait for the worker's next one while holding it to its limits.
+
+        A worker that advances keeps sending messages, so only one that has stalled times out.
+        """
+        deadline = time.monotonic() + resources.probe_timeout
         try:
             return self.ask(message, lambda: self._enforce(resources, deadline))
         except WorkerStoppedError as fate:  # It says nothing of the checkpoint.
@@ -289,8 +314,8 @@ class ProbeWorker(Worker):
     def _enforce(self, resources: Resources, deadline: float) -> None:
         if time.monotonic() > deadline:
             raise ProbeFailedError(
-                f"The probe took over {resources.probe_timeout:g} s. "
-                "Allow it more time or threads, or use --depth weights."
+                f"The probe made no progress for {resources.probe_timeout:g} s. "
+                "Check the disk and the device, or use --depth weights."
             )
         if resources.memory_bytes and self._private_bytes() > resources.memory_bytes:
             raise ProbeFailedError(

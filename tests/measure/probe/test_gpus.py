@@ -7,7 +7,7 @@ import pytest
 import torch
 
 from screener.core.errors import UsageError
-from screener.measure.probe.gpus import check_device, idle_gpus, visible_gpus
+from screener.measure.probe.gpus import check_device, idle_gpus, is_ours_alone, visible_gpus
 from screener.measure.probe.runtime.placement import choose_devices
 
 
@@ -118,3 +118,12 @@ def test_a_gpu_that_torch_cannot_use_is_reported(cards, monkeypatch, caplog):
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: False)
     assert choose_devices("auto") == [torch.device("cpu")]
     assert "A GPU is idle, but torch" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("use", "expected"),
+    [({"processes": [1]}, True), ({"processes": [1, 2]}, False), ({"used": 5 * 10**9}, False)],
+)
+def test_a_worker_stays_only_on_a_gpu_that_nobody_else_has_come_onto(cards, use, expected):
+    vars(cards[1]).update({"used": 6 * 10**8} | use)
+    assert is_ours_alone("auto", "GPU-bbbb") == expected

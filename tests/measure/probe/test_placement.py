@@ -1,19 +1,24 @@
 """Where weights live. accelerate is real here, and the several devices are stand-ins."""
 
+from contextlib import ExitStack
 from dataclasses import replace
 
 import psutil
 import pytest
 import torch
 from accelerate.hooks import remove_hook_from_module
+from peft import LoraConfig, get_peft_model
 
 from screener.core.errors import UsageError
+from screener.measure.exam.table import ABILITIES
 from screener.measure.probe.reference import load_reference
 from screener.measure.probe.runtime.lazy import Lazy
 from screener.measure.probe.runtime.loading import open_model
+from screener.measure.probe.runtime.packing import Tree
 from screener.measure.probe.runtime.placement import choose_devices, make_resident, place, room
 from screener.measure.probe.tasks.compare import compare
-from screener.measure.probe.tasks.generate import generate
+from screener.measure.probe.tasks.generate import answer_prompts, generate
+from screener.measure.probe.tasks.line import walk_line
 from screener.measure.probe.tasks.score import measure
 from tests.support.chats import chat_llama, save_chat
 from tests.support.devices import StandInDevices
@@ -83,6 +88,53 @@ def test_every_task_gives_the_same_on_two_devices(model, checkpoint):
         make_resident(other, {SECOND: 2 * size_of(other)})
         _, divergence = compare(model, other, TEXT)
     assert (divergence.kl, divergence.top1_agreement) == pytest.approx((0, 1), abs=1e-5)
+
+
+def run_every_task(tune, base):
+    prompts = TEXT["chat"].first(3)
+    return (
+        numbers(measure(tune, TEXT, 1200, list(ABILITIES)))
+        | numbers(generate(tune))
+        | numbers(answer_prompts(tune, "task", prompts))
+        | numbers(walk_line(tune, base, REFERENCE, "math", ""))
+        | {"kl": compare(base, tune, TEXT)[1].kl}
+    )
+
+
+def on_an_accelerator(checkpoints, monkeypatch, *, resident):
+    monkeypatch.setattr("screener.measure.probe.runtime.loading.choose_devices", lambda _: [FIRST])
+    with StandInDevices(), ExitStack() as stack:
+        models = [stack.enter_context(open_model(each, CPU)) for each in checkpoints]
+        for model in models if resident else ():
+            make_resident(model, {FIRST: 2 * size_of(model)})
+        return run_every_task(*models)
+
+
+@pytest.fixture(scope="module")
+def tune_and_base(tmp_path_factory):
+    base, tune = (tmp_path_factory.mktemp(name) for name in ("base", "tune"))
+    save_chat(base, model=chat_llama())
+    settings = LoraConfig(r=2, target_modules="all-linear", init_lora_weights=False)
+    get_peft_model(chat_llama(), settings).save_pretrained(tune)
+    return checkpoint_at(tune, base=base), checkpoint_at(base)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("resident", [False, True])
+def test_every_task_gives_the_same_on_an_accelerator(tune_and_base, monkeypatch, resident):
+    with open_model(tune_and_base[0], CPU) as tune, open_model(tune_and_base[1], CPU) as base:
+        expected = run_every_task(tune, base)
+    found = on_an_accelerator(tune_and_base, monkeypatch, resident=resident)
+    assert found == pytest.approx(expected, rel=1e-3, abs=1e-5)
+
+
+def test_the_stand_ins_catch_a_mask_that_is_left_on_the_host(tune_and_base, monkeypatch):
+    real = Tree.blocks
+    with StandInDevices(), open_model(tune_and_base[1], CPU) as model:
+        make_resident(model, {FIRST: 2 * size_of(model)})
+        monkeypatch.setattr(Tree, "blocks", lambda tree, _: real(tree, torch.device("cpu")))
+        with pytest.raises(RuntimeError, match="'cpu', 'cpu:0'"):
+            measure(model, TEXT)
 
 
 def test_the_stand_ins_catch_layers_that_are_not_sent_their_inputs(model):

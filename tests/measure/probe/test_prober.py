@@ -18,6 +18,7 @@ import pytest
 import torch
 
 from screener.core.errors import ProbeFailedError, TransientError, UnsupportedError
+from screener.measure.probe import contents
 from screener.measure.probe.prober import Prober, WorkerPool
 from tests.support import layouts
 from tests.support.chats import save_chat
@@ -144,17 +145,37 @@ def test_a_model_that_has_changed_is_opened_again(folder, tmp_path):
 
 
 @pytest.mark.slow
-def test_a_worker_that_holds_a_gpu_serves_only_follow_ups_and_then_ends(folder, pool, tmp_path):
+@pytest.mark.parametrize("is_alone", [True, False])
+def test_a_worker_keeps_its_gpu_through_a_backlog_unless_others_come(
+    folder, pool, tmp_path, monkeypatch, is_alone
+):
     """There may be no GPU here, so the worker is marked as its reply would mark it."""
+    monkeypatch.setattr("screener.measure.probe.prober.is_ours_alone", lambda *_: is_alone)
     other = checkpoint_at(shutil.copytree(folder, tmp_path / "other"))
     with closing(Prober(CPU, pool, linger=600)) as prober:
-        for checkpoint, workers in [(checkpoint_at(folder), 1)] * 2 + [(other, 2)]:
+        for checkpoint in (checkpoint_at(folder), other):
+            prober.move_on()
             score(prober, checkpoint)
             pool.taken[-1].holds_gpu = True
-            assert [each.alive for each in pool.taken] == [False] * (workers - 1) + [True]
-        prober.warm_up()
+        assert [each.alive for each in pool.taken] == ([True] if is_alone else [False, True])
         prober.release()
-        assert [each.alive for each in pool.taken] == [False, False, True]
+        assert not any(each.alive for each in pool.taken)
+
+
+def test_a_probe_that_advances_is_never_timed_out(folder, monkeypatch):
+    """Every read is slow and goes through the parent, as across a network."""
+    real = contents.prepare
+
+    def slowly(checkpoint, threads):
+        found, fetch = real(checkpoint, threads)
+        remote = tuple(replace(weight, place=None) for weight in found.weights)
+        return replace(found, weights=remote), lambda *read: (time.sleep(0.2), fetch(*read))[1]
+
+    with closing(Prober(CPU)) as prober:
+        expected = numbers(score(prober, checkpoint_at(folder)))
+    monkeypatch.setattr("screener.measure.probe.prober.prepare", slowly)
+    with closing(Prober(replace(CPU, probe_timeout=3))) as prober:
+        assert numbers(score(prober, checkpoint_at(folder))) == pytest.approx(expected)
 
 
 def test_an_idle_model_is_freed_in_time(folder, reuses):
@@ -188,7 +209,7 @@ def test_a_spare_worker_goes_to_the_next_prober_and_ends_with_the_block(pool):
 
 @pytest.mark.parametrize(
     ("limit", "message"),
-    [({"probe_timeout": 0.2}, "took over 0.2 s"), ({"memory_bytes": 10**7}, "at its cap")],
+    [({"probe_timeout": 0.2}, "no progress for 0.2 s"), ({"memory_bytes": 10**7}, "at its cap")],
 )
 def test_a_worker_past_its_limit_is_ended(folder, pool, limit, message):
     with closing(Prober(replace(CPU, **limit), pool)) as prober:

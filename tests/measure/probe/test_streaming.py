@@ -30,10 +30,14 @@ class Counting(Stream):
     def __init__(self, *arguments, **options):
         super().__init__(*arguments, **options)
         self.reads, self.rows = Counter(), []
+        real = self.feed.read
 
-    def read(self, weight, start, stop):
-        self.reads[weight.name] += (stop - start) * math.prod(weight.shape[1:])
-        return super().read(weight, start, stop)
+        def read(weight, spans, *into):
+            rows = sum(stop - start for start, stop in spans)
+            self.reads[weight.name] += rows * math.prod(weight.shape[1:])
+            return real(weight, spans, *into)
+
+        self.feed.read = read
 
     def product(self, x, pieces, rows):
         self.rows.append(len(x))
@@ -44,7 +48,7 @@ class InBfloat16(Stream):
     narrowest_tuned = 1
 
     def tuned_product(self):
-        return torch.bfloat16, torch.nn.functional.linear
+        return torch.bfloat16, lambda x, matrix, result: result.copy_(x @ matrix.T)
 
 
 def counted(folder):

@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import takewhile
 from typing import TypeVar
@@ -17,10 +17,11 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from screener.core.errors import ProbeFailedError
 from screener.measure.probe.runtime.model import LanguageModel, evaluating, first_places
+from screener.measure.probe.runtime.packing import Tree
 from screener.measure.probe.runtime.passages import Window
 from screener.measure.probe.runtime.prefixes import PrefixTree, into_rows
 
-_HELD_LOGITS = 1 << 26  # 270 MB. The head is read once for each such chunk.
+_HELD_LOGITS = 5 << 23  # 170 MB. The head is read once for each such chunk.
 _NORMALIZED_TOKENS = 32  # Few enough that their logits stay in the processor's cache.
 _SECONDS_BETWEEN_LINES = 10
 
@@ -67,55 +68,98 @@ def forward(
     model: LanguageModel, windows: Sequence[Window], statistics: Statistics = LOSS
 ) -> list[Outcome]:
     """Each window's outcome. A long pass logs how far it has come."""
-    layers = [m for m in model.body.modules() if isinstance(m, GradientCheckpointingLayer)]
-    done, share, last_line = 0.0, 0.0, time.monotonic()
     held = into_rows(windows)
     found: dict[int, Outcome] = {}
 
     def run(rows: list[Window]) -> list[Window]:
-        nonlocal share
-        share = sum(len(w.fed) for w in rows) / sum(len(w.fed) for w in held)
+        expect(sum(len(w.fed) for w in rows) / sum(len(w.fed) for w in held))
         indices = [index for row in rows for index in held[row]]
         some = outcomes(model, [windows[index] for index in indices], statistics, rows)
         found.update(zip(indices, some, strict=True))
         return rows
 
+    with reporting(model) as expect:
+        list(in_batches(model, list(held), run, packed=True))
+    return [found[index] for index in range(len(windows))]
+
+
+@contextmanager
+def reporting(model: LanguageModel) -> Iterator[Callable[[float], None]]:
+    """Logs now and then, which also tells the parent that the work advances.
+
+    It gives a function that takes the share of the work which the next pass is.
+    """
+    layers = [m for m in model.body.modules() if isinstance(m, GradientCheckpointingLayer)]
+    done, shares, last_line = 0.0, [0.0], time.monotonic()
+
     def advance(*_: object) -> None:
         nonlocal done, last_line
-        done += share / len(layers)
+        done += shares[-1] / len(layers)
         if time.monotonic() - last_line >= _SECONDS_BETWEEN_LINES:
             last_line = time.monotonic()
-            log.info("the probe is %d%% through", min(99, 100 * done))
+            level = logging.INFO if done else logging.DEBUG
+            log.log(level, "the probe is %d%% through", min(99, 100 * done))
 
     with ExitStack() as hooks:
         for layer in layers:
             hooks.enter_context(layer.register_forward_hook(advance))
-        list(in_batches(model, list(held), run))
-    return [found[index] for index in range(len(windows))]
+        yield shares.append
 
 
 def in_batches(
-    model: LanguageModel, windows: Sequence[Window], run: Callable[[list[Window]], Sequence[T]]
+    model: LanguageModel,
+    windows: Sequence[Window],
+    run: Callable[[list[Window]], Sequence[T]],
+    *,
+    packed: bool = False,
 ) -> Iterator[tuple[int, T]]:
-    """Apply ``run`` to batches of like length, halving their size when memory runs out."""
-    tokens = model.batch_tokens
-    # Some kinds of rope stretch for the furthest position in a batch, so jumps are kept apart.
-    jumps = [bool(window.jump[1]) for window in windows]
-    waiting = sorted(range(len(windows)), key=lambda n: (jumps[n], -len(windows[n].fed)))
+    """Apply ``run`` to batches, halving their size when memory runs out.
+
+    With ``packed``, it is one that takes no padding from a model that can do without.
+    """
+    tokens, packed = model.batch_tokens, packed and _can_pack(model, windows)
+    waiting = running_order(model, windows, packed=packed)
     while waiting:
-        length = len(windows[waiting[0]].fed)
-        alike = takewhile(lambda index: jumps[index] == jumps[waiting[0]], waiting)
-        batch = list(alike)[: 1 if windows[waiting[0]].shown else max(1, tokens // length)]
+        rest = [windows[index] for index in waiting]
+        alike = list(takewhile(lambda w: _apart(model, w) == _apart(model, rest[0]), rest))  # noqa: B023
+        size = _fitting(alike, tokens) if packed else tokens // len(alike[0].fed)
+        batch = alike[: 1 if alike[0].shown else max(1, size)]
         try:
             with evaluating():
-                results = run([windows[index] for index in batch])
+                results = run(batch)
         except (RuntimeError, MemoryError) as error:
             if len(batch) == 1 or not out_of_memory(error):
                 raise
-            tokens = len(batch) // 2 * length
+            tokens = len(PrefixTree(batch)) // 2 if packed else len(batch) // 2 * len(batch[0].fed)
             continue
-        yield from zip(batch, results, strict=True)
+        yield from zip(waiting, results, strict=False)
         del waiting[: len(batch)]
+
+
+def running_order(
+    model: LanguageModel, windows: Sequence[Window], *, packed: bool = True
+) -> list[int]:
+    """Packed windows lie beside those that share their prefix, and padded ones by length."""
+    packed = packed and _can_pack(model, windows)
+    keys = [(_apart(model, w), w.fed if packed else (-len(w.fed),)) for w in windows]
+    return sorted(range(len(windows)), key=keys.__getitem__)
+
+
+def _can_pack(model: LanguageModel, windows: Sequence[Window]) -> bool:
+    longest = max((len(window.fed) for window in windows), default=0)
+    return model.can_pack(longest) and not any(window.shown for window in windows)
+
+
+def _apart(model: LanguageModel, window: Window) -> bool:
+    return bool(window.jump[1]) and model.stretches_rope
+
+
+def _fitting(windows: Sequence[Window], tokens: int) -> int:
+    """How many make the next batch, if all are spread evenly over the fewest batches."""
+    tree = PrefixTree()
+    sizes = [len(tree) for window in windows if tree.add(window)]
+    even = sizes[-1] / math.ceil(sizes[-1] / max(tokens, 1))
+    return min(bisect.bisect_right(sizes, tokens), bisect.bisect_left(sizes, even) + 1)
 
 
 def pad(windows: Sequence[Window]) -> torch.Tensor:
@@ -158,14 +202,22 @@ def outcomes(
 ) -> list[Outcome]:
     """One batch, for ``in_batches`` to run. Each window is a prefix of one of the ``rows``.
 
-    Without ``rows``, each window is a row of its own.
+    Without ``rows``, each window is a padded row of its own.
     """
-    rows, tree = rows or windows, PrefixTree()
-    nodes = _padded([tree.add(row) for row in rows])
-    positions = _padded([row.positions for row in rows]) if rows[0].jump[1] else None
-    states = model.states(pad(rows), nodes, positions, rows[0].shown)
-    states = states.flatten(0, 1)[first_places(nodes)]
+    packs, rows, tree = rows and _can_pack(model, rows), rows or windows, PrefixTree()
+    nodes = [tree.add(row) for row in rows]
     paths = [tree.add(window) for window in windows]
+    if packs:
+        model.on_batch({row: (0, path) for row, path in zip(rows, nodes, strict=True)})
+        firsts = (min(window.text_from, window.scored_from - 1) for window in windows)
+        needed = {node for path, first in zip(paths, firsts, strict=True) for node in path[first:]}
+        parents, ids, positions = zip(*tree.nodes(), strict=True)
+        states = model.packed_states(Tree(parents), ids, positions, sorted(needed))
+    else:
+        model.on_batch({row: (number, range(len(row.fed))) for number, row in enumerate(rows)})
+        jumps = _padded([row.positions for row in rows]) if any(r.jump[1] for r in rows) else None
+        states = model.states(pad(rows), _padded(nodes), jumps, rows[0].shown)
+        states = states.flatten(0, 1)[first_places(_padded(nodes))]
     by_window = _predict(model, states, windows, paths, statistics)
     on_host = states.cpu().numpy()
     return [

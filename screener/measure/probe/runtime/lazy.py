@@ -125,7 +125,7 @@ def _rows(tensor: torch.Tensor, start: int, stop: int) -> torch.Tensor:
         return tensor[start:stop]
     origin = tensor.origin
     if isinstance(origin, Weight):
-        return tensor.stream.read(origin, start, stop)
+        return tensor.stream.read(origin, [(start, stop)])
     if isinstance(origin, _Blend):
         return origin.rows(start, stop)
     source, *axes = origin.arguments
@@ -166,7 +166,7 @@ def _multiply(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor | None:
         stored = origin.arguments[0]
         transposes = origin.arguments[1:] in ((), ([1, 0],))
         if transposes and isinstance(stored.origin, Weight):
-            return stream.product(x, stream.pieces(stored.origin), len(stored))
+            return stream.linear(x, stored.origin)
         if transposes and isinstance(stored.origin, _Blend):
             pieces = (_rows(stored, *span) for span in stream.spans(stored.shape))
             return stream.product(x, pieces, len(stored))
@@ -195,7 +195,11 @@ def _look_up(table: torch.Tensor, ids: torch.Tensor, *_: object) -> torch.Tensor
     wanted, places = ids.unique(return_inverse=True)
     if wanted[0] < 0 or wanted[-1] >= len(table):
         raise IndexError("index out of range in an embedding")
-    rows = torch.cat([_rows(table, index, index + 1) for index in wanted.tolist()])
+    spans = [(index, index + 1) for index in wanted.tolist()]
+    if isinstance(table.origin, Weight):  # At once, since the rows may lie across a network.
+        rows = table.stream.read(table.origin, spans)
+    else:
+        rows = torch.cat([_rows(table, *span) for span in spans])
     return rows.to(table.device, table.dtype)[places]
 
 
@@ -204,8 +208,8 @@ def _equal(one: Any, other: Any) -> bool | None:
     weights = [getattr(tensor, "origin", None) for tensor in (one, other)]
     if one.shape != other.shape or not one.ndim or not all(isinstance(w, Weight) for w in weights):
         return None
-    pairs = zip(*(one.stream.pieces_of(each.origin) for each in (one, other)), strict=True)
-    return all(one.stream.read(*a).float().equal(one.stream.read(*b).float()) for a, b in pairs)
+    spans = one.stream.spans(one.shape)
+    return all(_rows(one, *span).float().equal(_rows(other, *span).float()) for span in spans)
 
 
 _SHORTCUTS: dict[object, Callable[..., Any]] = {

@@ -46,7 +46,7 @@ def open_model(
         place(model, resources, host_bytes=math.inf if keep else 0)
         yield model
     finally:
-        model.stream.drain()
+        model.stream.feed.drain()
 
 
 def load(
@@ -93,7 +93,7 @@ def load(
         # A folder saved for transformers that transformers cannot load is at fault itself.
         raise (UnloadableError if contents.loads_by_name else UnsupportedError)(problem)
     device = choose_devices(resources.device)[0]
-    stream = stream_type(fetch, device, exact=exact)
+    stream = stream_type(fetch, device, exact=exact, threads=resources.thread_count)
     lazy = {w.name: Lazy(blanks[w.name], w, stream) for w in contents.weights}
     vectors = {name: each.load() for name, each in lazy.items() if _is_small(each)}
     network, _ = build(state_dict=lazy | vectors)

@@ -3,17 +3,19 @@
 import copy
 import re
 import sys
-from collections.abc import Callable, Collection, Iterator, Sequence
-from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
+from functools import cached_property, partial
 from typing import Any
 
 import torch
 from transformers import GenerationConfig, PreTrainedModel, PreTrainedTokenizerBase
+from transformers.modeling_layers import GradientCheckpointingLayer
 
 from screener.core.errors import UnsupportedError
 from screener.measure.chat.template import ChatTemplate
-from screener.measure.probe.runtime.passages import Passage, Shown, encode
+from screener.measure.probe.runtime.packing import Tree, attending_along
+from screener.measure.probe.runtime.passages import Passage, Shown, Window, encode
 from screener.measure.probe.runtime.stream import Stream
 
 # Longer windows cost more for each token and say no more about a checkpoint's health.
@@ -22,11 +24,16 @@ _CONTEXT_KEYS = ("max_position_embeddings", "max_seq_len", "seq_length", "contex
 _WINDOW_KEYS = ("sliding_window", "attention_chunk_size", "window_size", "attention_window_size")
 # Rounding moves outputs by about 1e-6 of their range, and attending to later tokens by over 1e-2.
 _TOLERANCE = 1e-3
-# The weights are read once a batch. This holds a large model's default budget, with its padding.
-_BATCH_TOKENS = 3072
-_BATCH_BYTES = 160  # For each token and each unit of width: twice what a Llama block holds.
+# The weights are read once a batch, so a batch holds the default budget where memory allows.
+_BATCH_TOKENS = {"cpu": 3072, "cuda": 8192}
+_HOST_BATCH_BYTES = 540e6
+_BYTES_PER_WIDTH, _BYTES_PER_INNER = 32, 12  # What a block holds at once for each token.
 # Modules that take each token by itself. LanguageModel checks that on a trial batch.
 _TOKENWISE = re.compile(r".*(Linear|MLP|MoE|Moe|MoeBlock)|Conv1D")
+_FEED_FORWARD = re.compile(r".*(MLP|MoE|Moe|MoeBlock)")
+
+Place = tuple[int, Sequence[int]]
+"""A row of a batch, and the places of a sequence's tokens along it."""
 
 
 class LanguageModel:
@@ -56,6 +63,8 @@ class LanguageModel:
         self.tokenizer_json = tokenizer_json
         self.processor = processor
         """What prepares a vision model's pictures, or why that could not be loaded."""
+        self.on_batch: Callable[[Mapping[Window, Place]], None] = lambda _: None
+        """Is told, before each batch of ``forward``, where its rows' tokens lie."""
         self.resident = stream is None
         """Whether all of its weights are in memory."""
         self.promised_context = _promised_context(network)
@@ -70,13 +79,30 @@ class LanguageModel:
             states = self._body_output.last_hidden_state
             self._check_split(trial, logits)
             self._shares_work = self._can_share_work(trial, states)
+            self._packs = self._can_pack(trial, states)
             self.longest_jump = _attention_span(network) if self._reads_positions(trial) else 0
             """0 where distance is only the order of the tokens, as under ALiBi or in Mamba."""
         self._width: int = states.shape[-1]
 
     @property
     def batch_tokens(self) -> int:
-        return min(_BATCH_TOKENS, self.room // _BATCH_BYTES // self._width)
+        inner = getattr(self.network.config.get_text_config(), "intermediate_size", None)
+        inner = inner if isinstance(inner, int) and inner > 0 else 4 * self._width
+        room = (
+            self.room / 2 if self.device.type == "cuda" else min(self.room / 2, _HOST_BATCH_BYTES)
+        )
+        fitting = int(room / (_BYTES_PER_WIDTH * self._width + _BYTES_PER_INNER * inner))
+        return min(fitting, _BATCH_TOKENS.get(self.device.type, _BATCH_TOKENS["cpu"]))
+
+    @cached_property
+    def stretches_rope(self) -> bool:
+        """Some kinds of rope change with the furthest position in a batch."""
+        kinds = (str(getattr(module, "rope_type", "")) for module in self.body.modules())
+        return any("dynamic" in kind or "longrope" in kind for kind in kinds)
+
+    def can_pack(self, longest: int) -> bool:
+        """Whether sequences of this length can share one row. A sliding window is not applied."""
+        return self._packs and longest <= _attention_span(self.network)
 
     @property
     def hardware(self) -> str:
@@ -123,6 +149,25 @@ class LanguageModel:
             states: torch.Tensor = self.body(**given, use_cache=False)[0]
         return states.to(self.device)  # The last layer may be on another.
 
+    def packed_states(
+        self,
+        tree: Tree,
+        ids: Sequence[int],
+        positions: Sequence[int],
+        needed: Sequence[int] | None = None,
+    ) -> torch.Tensor:
+        """[tokens, width] for a tree's new tokens. Only the ``needed`` are sure to be right."""
+        row, places = (torch.tensor([each], device=self.device) for each in (ids, positions))
+        with ExitStack() as stack:
+            stack.enter_context(attending_along(tree, self.body))
+            if needed is not None:  # Nothing attends to what the last layer's MLP gives.
+                nodes = torch.zeros(1, len(ids), dtype=torch.long)
+                nodes[0, needed] = torch.arange(len(needed))
+                wanted = torch.tensor(needed), nodes
+                stack.enter_context(_gathering(_last_feed_forward(self.body), *wanted))
+            states: torch.Tensor = self.body(input_ids=row, position_ids=places, use_cache=False)[0]
+        return states[0].to(self.device)
+
     def logits(self, states: torch.Tensor) -> torch.Tensor:
         """[tokens, width] states to [tokens, rows] logits, with the model's own scale and cap."""
         output = copy.copy(self._body_output)
@@ -133,7 +178,7 @@ class LanguageModel:
         return logits
 
     def generate(
-        self, prompts: Sequence[Sequence[int]], stops: Collection[int], steps: int, seconds: float
+        self, prompts: Sequence[Sequence[int]], stops: Collection[int], steps: int
     ) -> list[list[int]]:
         """Decode greedily, all prompts at once so that they share each reading of the weights."""
         length = max(map(len, prompts))
@@ -141,7 +186,6 @@ class LanguageModel:
         seen = torch.tensor([[n >= length - len(p) for n in range(length)] for p in prompts])
         settings = GenerationConfig(
             max_new_tokens=steps,
-            max_time=seconds,
             eos_token_id=sorted(stops) or None,
             pad_token_id=prompts[0][0],
             do_sample=False,
@@ -170,6 +214,21 @@ class LanguageModel:
             found = self.states(trial)
             alike = not (_differ(found[0, :2], states[0, :2]) or _differ(found[1], states[1]))
             return alike and bool(found.isfinite().all())
+        return False
+
+    def _can_pack(self, trial: torch.Tensor, states: torch.Tensor) -> bool:
+        """Only if tokens meet in attention alone, and not in a convolution or a recurrence."""
+        (root, *first), (_, *second) = trial.tolist()
+
+        def ends(branch: list[int]) -> torch.Tensor:
+            ids, tree = [root, *branch, *second], Tree([-1, 0, 1, 0, 3])
+            return self.packed_states(tree, ids, [0, 1, 2, 1, 2], [2, 4])[[2, 4]]
+
+        with suppress(Exception):
+            found = ends(first)
+            # Made-up weights leave other tokens little sway, so this test is the stricter one.
+            is_apart = not _differ(ends(first[::-1])[1], found[1], _TOLERANCE / 200)
+            return is_apart and not _differ(found, states[:, 2]) and bool(found.isfinite().all())
         return False
 
     def _reads_positions(self, trial: torch.Tensor) -> bool:
@@ -204,10 +263,24 @@ def evaluating() -> Iterator[None]:
         yield
 
 
-@contextmanager
-def _sharing_work(body: torch.nn.Module, nodes: torch.Tensor) -> Iterator[None]:
+def _sharing_work(body: torch.nn.Module, nodes: torch.Tensor) -> AbstractContextManager[None]:
     """Modules that take each token by itself get one token for each node, and not the batch."""
-    places, sources = first_places(nodes), nodes.flatten()
+    tokenwise = (m for m in body.modules() if _TOKENWISE.fullmatch(type(m).__name__))
+    return _gathering(tokenwise, first_places(nodes), nodes)
+
+
+def _last_feed_forward(body: torch.nn.Module) -> list[torch.nn.Module]:
+    layers = [module for module in body.modules() if isinstance(module, GradientCheckpointingLayer)]
+    parts = list(layers[-1].children()) if layers else []
+    return [part for part in parts if _FEED_FORWARD.fullmatch(type(part).__name__)][-1:]
+
+
+@contextmanager
+def _gathering(
+    modules: Iterable[torch.nn.Module], places: torch.Tensor, nodes: torch.Tensor
+) -> Iterator[None]:
+    """The modules run only on the tokens at ``places``. ``nodes`` gives each token one output."""
+    sources = nodes.flatten()
 
     def packed(forward: Callable[..., Any], *args: Any, **kwargs: Any) -> Any:
         if kwargs or len(args) != 1 or getattr(args[0], "shape", ())[:-1] != nodes.shape:
@@ -220,9 +293,8 @@ def _sharing_work(body: torch.nn.Module, nodes: torch.Tensor) -> Iterator[None]:
         return (padded, *rest) if rest else padded
 
     with ExitStack() as swaps:
-        for module in body.modules():
-            if _TOKENWISE.fullmatch(type(module).__name__):
-                swaps.enter_context(_replacing_forward(module, partial(packed, module.forward)))
+        for module in modules:
+            swaps.enter_context(_replacing_forward(module, partial(packed, module.forward)))
         yield
 
 
@@ -278,8 +350,8 @@ def _watch(
     return *bodies[-1], logits
 
 
-def _differ(one: torch.Tensor, other: torch.Tensor) -> bool:
+def _differ(one: torch.Tensor, other: torch.Tensor, tolerance: float = _TOLERANCE) -> bool:
     """False for values that are not finite, which the measurement goes on to count."""
     if one.shape != other.shape:
         return True
-    return bool((one - other).abs().max() > _TOLERANCE * other.abs().max())
+    return bool((one - other).abs().max() > tolerance * other.abs().max())

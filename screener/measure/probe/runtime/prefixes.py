@@ -1,6 +1,6 @@
 """Finds the work that windows share. In a causal model, equal prefixes have equal states."""
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 from screener.measure.probe.runtime.passages import Window
 
@@ -25,6 +25,10 @@ class PrefixTree:
             parent = path[-1] if path else window.shown
             path.append(nodes.setdefault((parent, token, position), len(nodes)))
         return path
+
+    def nodes(self) -> Iterator[tuple[int, int, int]]:
+        """Each one's parent, which is −1 for a root, its token and its position."""
+        return ((p if isinstance(p, int) else -1, token, at) for p, token, at in self._nodes)
 
     def cut_back(self, size: int) -> None:
         """Forget the nodes that were added since it had this many."""

@@ -1,49 +1,44 @@
-"""Reads a model's weights as its products need them, a piece ahead, and does those products."""
+"""Reads a model's weights as its products need them, and does those products."""
 
 import math
-import os
 import timeit
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager, suppress
 from functools import cache
 
 import torch
 
-from screener.core.errors import ChangedError
 from screener.measure.probe.contents import Fetch, Weight
+from screener.measure.probe.runtime.feed import Feed, Piece
+from screener.sources.files import Span
 
 _WORTHWHILE_SPEEDUP = 1.25
 _DRY_RUN_RANK = 8
 
-Piece = tuple[Weight, int, int]
-"""A span of a weight's rows."""
-Product = tuple[torch.dtype, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]]
-"""The operands' type, and a function of x and W that gives x · Wᵀ."""
+Product = tuple[torch.dtype, Callable[[torch.Tensor, torch.Tensor, torch.Tensor], object]]
+"""The operands' type, and a function of x, W and a float32 result that it fills with x · Wᵀ."""
 
 
 class Stream:
-    piece_elements = 1 << 25
+    piece_elements = 1 << 23
     """The most of a matrix that is read at once."""
     small_table = 1 << 20
     """An embedding of up to so many elements is quicker to read whole than row by row."""
     narrowest_tuned = 512
     """Narrower matrices stay in float32: they are cheap, and a rounded router changes experts."""
 
-    def __init__(self, fetch: Fetch | None, device: torch.device, *, exact: bool = False) -> None:
+    def __init__(
+        self, fetch: Fetch | None, device: torch.device, *, exact: bool = False, threads: int = 1
+    ) -> None:
         """With ``exact``, every product is in float32."""
         self.device = device
         self.precision = torch.float32
         """The narrowest type in which a product has been computed."""
         self.is_dry_run = self._centering = False
-        self.fetch, self._exact = fetch, exact
+        # On the host, the products need the threads, and one reader keeps up with them.
+        self.feed = Feed(fetch, device, readers=1 if device.type == "cpu" else threads)
+        self._exact = exact
         self._following: dict[Weight | None, Weight | None] = {None: None}
-        self._ahead: dict[Piece, Future[torch.Tensor]] = {}
-        self._reader = ThreadPoolExecutor(1, thread_name_prefix="weights")
-
-    def drain(self) -> None:
-        """Wait for the reads that were started ahead of need, and drop their values."""
-        self._reader.submit(self._ahead.clear).result()
 
     @contextmanager
     def dry_run(self) -> Iterator[None]:
@@ -73,40 +68,38 @@ class Stream:
         finally:
             self._exact = before
 
-    def read(self, weight: Weight, start: int, stop: int) -> torch.Tensor:
-        """Rows, on the CPU and in their stored type."""
-        shape, width = (stop - start, *weight.shape[1:]), math.prod(weight.shape[1:])
-        kind: torch.dtype = getattr(torch, weight.dtype)
-        if weight.place:
-            path, offset = weight.place
-            # If rotation has taken the file, it is fetched from the reader that holds it open.
-            with suppress(FileNotFoundError), path.open("rb") as file:
-                if weight.inode in (None, os.fstat(file.fileno()).st_ino):
-                    values = torch.empty(shape, dtype=kind)
-                    file.seek(offset + start * width * kind.itemsize)
-                    buffer = values.view(-1).view(torch.uint8).numpy().data
-                    if file.readinto(buffer) < values.nbytes:
-                        raise ChangedError(f"{path} was cut short while it was being read.")
-                    return values
-        assert self.fetch
-        fetched = self.fetch(weight.name, start * width, stop * width)
-        sent_as = torch.float32 if kind.is_floating_point else kind
-        return torch.from_numpy(fetched.view("uint8")).view(sent_as).view(shape).to(kind)
+    def read(self, weight: Weight, spans: Sequence[Span]) -> torch.Tensor:
+        """Spans of rows on the host, with any adapter's update."""
+        rows = self.feed.read(weight, spans)
+        if not (update := weight.update):
+            return rows
+        left, right = self.feed.read(update.left, spans).float(), self.whole(update.right).float()
+        return rows.float().addmm_(left, right, alpha=update.scale)
+
+    def whole(self, weight: Weight) -> torch.Tensor:
+        return self.read(weight, [(0, weight.shape[0])])
+
+    def linear(self, x: torch.Tensor, weight: Weight) -> torch.Tensor:
+        """x · Wᵀ. An adapter's factors are multiplied apart, so no merged matrix is ever made."""
+        result = self.product(x, self.pieces(weight), weight.shape[0])
+        if (update := weight.update) and not self.is_dry_run:
+            left, right = (self.whole(each).to(x) for each in (update.left, update.right))
+            result.addmm_(x @ right.T, left.T, alpha=update.scale)
+        return result
 
     def pieces(self, weight: Weight) -> Iterator[torch.Tensor]:
-        """A matrix's rows. While one piece is in use, the next that will be wanted is read."""
+        """A matrix's stored rows. While one piece is in use, the next that are wanted are read."""
         if self.is_dry_run:
             if weight not in self._following:  # The last one seen is the last key.
                 self._following[next(reversed(self._following))] = weight
                 self._following[weight] = None
             return
-        own, following = self.pieces_of(weight), self._following.get(weight)
-        coming = own[1:] + (self.pieces_of(following) if following else [])
-        for number, piece in enumerate(own):
-            early = self._ahead.get(piece)
-            values = early.result() if early else self.read(*piece)
-            self._ahead = {p: self._reader.submit(self.read, *p) for p in coming[number:][:1]}
-            yield values
+        yield from self.feed.pieces(self.pieces_of(weight), self._after(weight))
+
+    def _after(self, weight: Weight) -> Iterator[Piece]:
+        following: Weight | None = weight
+        while following := self._following.get(following):
+            yield from self.pieces_of(following)
 
     def product(self, x: torch.Tensor, pieces: Iterable[torch.Tensor], rows: int) -> torch.Tensor:
         """x · Wᵀ in float32, for a W that comes in pieces of its rows."""
@@ -120,10 +113,10 @@ class Stream:
             if self._centering and kind is not torch.float32:
                 piece = piece if piece.dtype is kind else piece.float()
                 mean = piece[:: max(1, len(piece) // 64)].mean(dim=0)
-                part.copy_(multiply(narrowed, (piece - mean).to(kind)))
+                multiply(narrowed, (piece - mean).to(kind), part)
                 part += x @ mean.float()[:, None]
             else:
-                part.copy_(multiply(narrowed, piece.to(kind)))
+                multiply(narrowed, piece.to(kind), part)
         if self.is_dry_run:
             result = x @ _noise(x.shape[1], x.device).T @ _noise(rows, x.device) * rows**0.5 / 10
         return result
@@ -134,7 +127,7 @@ class Stream:
     def pieces_of(self, weight: Weight) -> list[Piece]:
         return [(weight, *span) for span in self.spans(weight.shape)]
 
-    def spans(self, shape: Sequence[int]) -> list[tuple[int, int]]:
+    def spans(self, shape: Sequence[int]) -> list[Span]:
         rows = shape[0]
         count = max(1, min(rows, math.ceil(math.prod(shape) / self.piece_elements)))
         return [(rows * n // count, rows * (n + 1) // count) for n in range(count)]
@@ -150,7 +143,7 @@ def _fastest_product(device: torch.device, exact: bool) -> Product:
     plain, *others = _PRODUCTS
     best, least = plain, _seconds(plain, device)
     for product in others[:1] if exact else others:
-        with suppress(RuntimeError, TypeError):  # This device or this build has no such product.
+        with suppress(RuntimeError, AttributeError):  # This device or build has no such product.
             if (seconds := _seconds(product, device)) * _WORTHWHILE_SPEEDUP < least:
                 best, least = product, seconds
     return best
@@ -159,22 +152,31 @@ def _fastest_product(device: torch.device, exact: bool) -> Product:
 def _seconds(product: Product, device: torch.device) -> float:
     (kind, multiply), size = product, 1024 if device.type == "cpu" else 4096
     matrix = torch.ones(size, size, dtype=kind, device=device)
-    return min(timeit.repeat(lambda: multiply(matrix[:256], matrix)[0, 0].item(), number=1))
+    result = torch.empty(256, size, device=device)
+
+    def once() -> None:
+        multiply(matrix[:256], matrix, result)
+        result[0, 0].item()  # A GPU is waited for.
+
+    return min(timeit.repeat(once, number=1, repeat=3))
 
 
-def _linear(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
-    return x @ matrix.T
+def _in_place(x: torch.Tensor, matrix: torch.Tensor, result: torch.Tensor) -> None:
+    torch.mm(x, matrix.T, out=result)
 
 
-def _onednn(x: torch.Tensor, matrix: torch.Tensor) -> torch.Tensor:
-    product: torch.Tensor = torch.nn.functional.linear(x.to_mkldnn(), matrix).to_dense()
-    return product
+def _narrow(x: torch.Tensor, matrix: torch.Tensor, result: torch.Tensor) -> None:
+    result.copy_(x @ matrix.T)
+
+
+def _onednn(x: torch.Tensor, matrix: torch.Tensor, result: torch.Tensor) -> None:
+    result.copy_(torch.ops.mkldnn._linear_pointwise(x, matrix, None, "none", [], ""))
 
 
 _PRODUCTS: list[Product] = [
-    (torch.float32, _linear),
+    (torch.float32, _in_place),
     (torch.float32, _onednn),
-    (torch.bfloat16, _linear),
+    (torch.bfloat16, _narrow),
 ]
 
 

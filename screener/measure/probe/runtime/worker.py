@@ -23,6 +23,8 @@ from screener.measure.worker import Channel
 
 log = logging.getLogger(__name__)
 
+_MODEST = 0.6e9  # With this many bytes of weights, all processes together stay under 1.5 GB.
+
 
 class _Parent(logging.Handler):
     """The parent reads weights for this process, and logs for it."""
@@ -50,14 +52,16 @@ class _OpenModels:
     def run(self, request: TaskRequest) -> object:
         task = TASKS[request.task]
         self.keep(request.models)
+        # The user's limit on memory is also their leave to use it.
+        host_bytes = (request.resources.memory_bytes or _MODEST) if task.makes_many_passes else 0
         try:
             models = [self._open(contents, request) for contents in request.models]
             for model in models:
-                place(model, request.resources, task.host_bytes)
+                place(model, request.resources, host_bytes)
             return task.run(*models, **request.options)
         finally:
             for _, model in self._models:
-                model.stream.drain()  # The parent answers reads only until it has the reply.
+                model.stream.feed.drain()  # The parent answers reads only until it has the reply.
             # Weights that are resident on the host would hold on to its memory.
             self._models = [
                 (c, m) for c, m in self._models if m.device.type == "cuda" or not m.resident
@@ -78,7 +82,7 @@ class _OpenModels:
             self._models.append((contents, model))
         else:
             log.debug("the model is still open")
-        model.stream.fetch = fetch
+        model.stream.feed.fetch = fetch
         return model
 
 
@@ -88,7 +92,6 @@ def serve(channel: Channel) -> None:
     root.addHandler(parent)
     root.setLevel(logging.DEBUG)
     models = _OpenModels(parent)
-    gc.freeze()  # Or each collection would walk all of torch and transformers.
     while True:
         request, outcome = channel.receive(), None
         try:
@@ -109,5 +112,7 @@ def serve(channel: Channel) -> None:
 
 def _free_memory() -> None:
     gc.collect()
+    if torch.cuda.is_initialized():
+        torch.cuda.empty_cache()
     with suppress(AttributeError):  # glibc keeps freed pages unless it is asked.
         ctypes.CDLL(None).malloc_trim(0)

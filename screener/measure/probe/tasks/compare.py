@@ -13,17 +13,19 @@ import torch
 from screener.measure.probe.prober import Divergence
 from screener.measure.probe.reference import ReferenceText
 from screener.measure.probe.runtime.batches import (
+    LOSS,
     Outcome,
     Predictions,
     Statistics,
     forward,
     logit_chunk,
+    running_order,
 )
 from screener.measure.probe.runtime.model import LanguageModel
 from screener.measure.probe.runtime.passages import Window
 from screener.measure.probe.runtime.questions import Option
 from screener.measure.probe.runtime.turns import Turn
-from screener.measure.probe.tasks.score import measure
+from screener.measure.probe.tasks.score import measure, text_windows
 from screener.measure.readings import Readings
 
 _TOP: Statistics = {"top": lambda p: p.log_probabilities.max(dim=1).indices.float()}
@@ -43,7 +45,8 @@ class _Pass:
     ) -> list[Outcome]:
         statistics = {**statistics, **_TOP}
         if self.against:
-            statistics["kl"] = _Replay(self.against[0], self.against[1].kept, windows).kl
+            ordered = [windows[index] for index in running_order(model, windows)]
+            statistics["kl"] = _Replay(self.against[0], self.against[1].kept, ordered).kl
         outcomes = forward(model, windows, statistics)
         read = {w: o for w, o in zip(windows, outcomes, strict=True) if not isinstance(w, Option)}
         self.kept |= {_text(window): outcome for window, outcome in read.items()}
@@ -57,14 +60,19 @@ def compare(
     reference: Mapping[str, ReferenceText],
     budget: float | None = None,
     abilities: Sequence[str] = (),
-) -> tuple[list[Readings], Divergence | str]:
-    """Each model's scores, and the divergence or the reason that it could not be computed."""
+    due: Sequence[bool] = (True, True),
+) -> tuple[list[Readings | None], Divergence | str]:
+    """Each model's scores if they are ``due``, and the divergence or why there is none.
+
+    A model whose scores are stored reads only the text, and does not take the exam again.
+    """
     first = _Pass()
     second = _Pass((a, first) if a.tokenizer_family == b.tokenizer_family else None)
-    readings = [
-        measure(model, reference, budget, abilities, run)
-        for model, run in ((a, first), (b, second))
-    ]
+    readings: list[Readings | None] = []
+    for model, run, is_due in zip((a, b), (first, second), due, strict=True):
+        readings.append(measure(model, reference, budget, abilities, run) if is_due else None)
+        if not is_due and second.against:
+            run(model, text_windows(model, reference, budget, abilities), LOSS)
     pairs = [(first.kept[text], own) for text, own in second.kept.items() if text in first.kept]
     if not second.against:
         return readings, "the two have different tokenizers"
@@ -91,11 +99,11 @@ class _Replay:
     def __init__(
         self, model: LanguageModel, kept: Mapping[Window, Outcome], windows: Sequence[Window]
     ) -> None:
+        """The ``windows`` come in the order in which they run, so that each chunk is made once."""
         self._model, self._chunk = model, logit_chunk(model)
         self._starts: dict[Window, int] = {}
         states: list[np.ndarray] = []
-        # In the order in which batches take them, so that each chunk is made once.
-        for window in sorted(dict.fromkeys(windows), key=lambda window: -len(window.ids)):
+        for window in dict.fromkeys(windows):
             if outcome := kept.get(text := _text(window)):
                 self._starts[window] = len(states)
                 states.extend(outcome.states[text.scored_from - 1 : -1])

@@ -13,15 +13,15 @@ from screener.core.text import printable
 from screener.measure.answers import QUESTIONS, Answer, record_answers
 from screener.measure.exam.refusals import is_refusal
 from screener.measure.metrics.chat import NO_TEMPLATE, SAMPLE_ANSWERS
-from screener.measure.probe.budgets import FEWEST_STEPS, MOST_STEPS, generation_steps
+from screener.measure.probe.budgets import FEWEST_STEPS, MOST_STEPS, generation_passes
 from screener.measure.probe.reference import ReferenceText, passage_id
+from screener.measure.probe.runtime.drafting import answer
 from screener.measure.probe.runtime.model import LanguageModel
 from screener.measure.probe.runtime.turns import encode_turns
 from screener.measure.probe.tasks.turn_metrics import record_mean
 from screener.measure.readings import Readings
 from screener.measure.recipe import digest_of
 
-_MOST_SECONDS = 90  # An alert is waiting, and the weights may lie on a slow disk.
 _MOST_TASK_STEPS = 192
 _NGRAM = 4
 _SHOWN_CHARACTERS = 240
@@ -53,9 +53,8 @@ def generate(model: LanguageModel, *, always: bool = True) -> Readings:
         return readings
     if model.template is None:
         raise UnsupportedError(NO_TEMPLATE)
-    replies = dict(
-        zip(QUESTIONS, _reply(model, [*map(asking, QUESTIONS)], MOST_STEPS), strict=True)
-    )
+    asked = [Conversation(asking(question), draft) for question, draft in QUESTIONS.items()]
+    replies = dict(zip(QUESTIONS, _reply(model, asked, MOST_STEPS), strict=True))
     record_answers((Answer(q, each.text, each.stopped) for q, each in replies.items()), readings)
     worst = max(replies.items(), key=lambda pair: _badness(pair[1]))
     readings.record(SAMPLE_ANSWERS, len(replies), evidence=_describe(*worst))
@@ -65,7 +64,7 @@ def generate(model: LanguageModel, *, always: bool = True) -> Readings:
         "alike_share": _alike_share([*replies.values()]),
     }
     for metric, share in shares.items():
-        readings.record(metric, share, reference=digest_of(QUESTIONS))
+        readings.record(metric, share, reference=digest_of([*QUESTIONS]))
     return readings
 
 
@@ -73,7 +72,7 @@ def answer_prompts(model: LanguageModel, domain: str, prompts: ReferenceText) ->
     """Only figures are kept of the answers to the user's own prompts, and never their text."""
     known = [len(model.tokenizer.tokenize(each.answer)) for each in prompts.conversations]
     steps = min(_MOST_TASK_STEPS, max(2 * max(known), MOST_STEPS) if any(known) else math.inf)
-    found = _reply(model, [each.prompt for each in prompts.conversations], int(steps))
+    found = _reply(model, prompts.conversations, int(steps))
     replies = dict(zip(map(passage_id, prompts.passages), found, strict=True))
     figures: dict[str, dict[str, float]] = {
         # An answer that was cut off might yet have closed its brackets.
@@ -96,24 +95,22 @@ def _is_json(text: str) -> bool:
         return False
 
 
-def _reply(model: LanguageModel, asked: Sequence[Prompt | str], most: int) -> list[_Reply]:
-    conversations = [Conversation(each, _placeholder(each)) for each in asked]
+def _reply(model: LanguageModel, asked: Sequence[Conversation], most: int) -> list[_Reply]:
+    """A conversation's own answer, if it has one, serves as a draft."""
+    conversations = [Conversation(each.prompt, _placeholder(each.prompt)) for each in asked]
     turns = [turn for passage in encode_turns(model, conversations) for turn in passage.windows]
     if len(turns) < len(conversations):
         raise UnsupportedError("the questions cannot be put to the model")
     prompts = [turn.ids[: turn.scored_from] for turn in turns]
     stops = model.template.stops if model.template else {model.tokenizer.eos_token_id} - {None}
     room = model.context_length - max(map(len, prompts))
-    affordable = most if model.resident else generation_steps(model.network.num_parameters())
-    if not affordable:
-        raise UnsupportedError("the model is too large to generate from while it is streamed")
-    if (steps := min(room, affordable)) < FEWEST_STEPS:
+    if (tokens := min(room, most)) < FEWEST_STEPS:
         raise UnsupportedError("there is no room for an answer to end")
+    passes = tokens if model.resident else generation_passes(model.network.num_parameters())
+    drafts = [model.tokenizer.encode(each.answer, add_special_tokens=False) for each in asked]
     replies = []
-    for ids in model.generate(prompts, stops, steps, _MOST_SECONDS):
+    for ids in answer(model, prompts, drafts, stops, tokens=tokens, passes=passes):
         end = next((n for n, token in enumerate(ids) if token in stops), None)
-        if end is None and len(ids) < FEWEST_STEPS:
-            raise UnsupportedError("there was no time for an answer to end")
         text = str(model.tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False))
         replies.append(_Reply(ids[:end], text, end is not None))
     return replies

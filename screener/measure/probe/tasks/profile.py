@@ -5,7 +5,7 @@ checkpoints with one tokenizer can be compared. Experts are watched on every tok
 """
 
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from typing import Any
@@ -16,12 +16,14 @@ from torch.overrides import TorchFunctionMode
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from screener.measure.metrics import layers
-from screener.measure.probe.runtime.model import LanguageModel
+from screener.measure.probe.runtime.model import LanguageModel, Place
+from screener.measure.probe.runtime.packing import tree_attention
 from screener.measure.probe.runtime.passages import Window
 from screener.measure.readings import Readings
 from screener.measure.recipe import digest_of
 from screener.measure.tensors.names import layer_of
 
+_ATTENTION = (functional.scaled_dot_product_attention, tree_attention)
 _LONGEST = 128  # Tokens of each passage, whose attention is computed a second time.
 _SKETCH_LENGTH = 8
 _MASKED = -1e30
@@ -43,9 +45,9 @@ class Profile(TorchFunctionMode):
         self._model = model
         self._watched = {w.fed[:_LONGEST]: w.text_from + 1 for w in windows if len(w.fed) > 3}
         self._waiting = dict(self._watched)
-        self._rows: dict[int, tuple[int, ...]] = {}
-        """The watched passages in the batch that is running, by their row."""
-        self._shape: tuple[int, ...] = ()
+        self._places: dict[tuple[int, ...], tuple[int, list[int]]] = {}
+        """Where the watched passages lie in the batch that is running."""
+        self._length = 0
         self._layer = 0
         self._seen: defaultdict[str, defaultdict[int, list[torch.Tensor]]] = defaultdict(
             lambda: defaultdict(list)
@@ -58,7 +60,8 @@ class Profile(TorchFunctionMode):
         body = self._model.body
         with ExitStack() as stack:
             hold = stack.enter_context
-            hold(body.register_forward_pre_hook(self._begin_batch, with_kwargs=True))
+            stack.callback(setattr, self._model, "on_batch", self._model.on_batch)
+            self._model.on_batch = self._begin_batch
             for name, module in body.named_modules():
                 if (layer := layer_of(f"{name}.")) is None:
                     continue
@@ -77,38 +80,38 @@ class Profile(TorchFunctionMode):
         kwargs = kwargs or {}
         if call is torch.Tensor.index_add_ and self._routed is not None and len(args) == 4:
             self._routed.append(args[3].norm(dim=-1).sum())
-        elif self._rows and call is functional.scaled_dot_product_attention and len(args) > 1:
-            self._see_attention(partial(_logits, args[0], args[1], kwargs.get("scale")), args[0])
-        elif self._rows and call is functional.softmax and args:
-            self._see_attention(lambda row, n: args[0][row, :, :n, :n], args[0])
+        elif call in _ATTENTION and len(args) > 1:
+            scale = args[3] if call is tree_attention else kwargs.get("scale")
+            self._see_attention(partial(_logits, args[0], args[1], scale), args[0])
+        elif call is functional.softmax and args:
+            self._see_attention(lambda row, at: args[0][row][:, at][:, :, at], args[0])
         return call(*args, **kwargs)
 
-    def _begin_batch(self, _: object, __: object, given: dict[str, Any]) -> None:
-        batch = given.get("input_ids")
-        if batch is None:  # The head calls the body too, in its own way.
-            return
-        self._rows, self._shape = {}, tuple(batch.shape)
-        for row, ids in enumerate(batch[:, :_LONGEST].tolist()):
-            for watched in [each for each in self._waiting if tuple(ids[: len(each)]) == each][:1]:
-                self._rows[row] = watched
-                del self._waiting[watched]
+    def _begin_batch(self, rows: Mapping[Window, Place]) -> None:
+        self._places, self._length = {}, max(max(places) for _, places in rows.values()) + 1
+        for window, (row, places) in rows.items():
+            for ids in [each for each in self._waiting if window.fed[: len(each)] == each]:
+                self._places[ids] = row, list(places[: len(ids)])
+                del self._waiting[ids]
 
     def _enter_layer(self, layer: int, *_: object) -> None:
         self._layer = layer
 
-    def _see_attention(self, logits: Callable[[int, int], torch.Tensor], by: torch.Tensor) -> None:
-        if by.ndim == 4 and (len(by), by.shape[2]) == self._shape:
-            for row, ids in self._rows.items():
-                visible = logits(row, len(ids)).tril()
+    def _see_attention(
+        self, logits: Callable[[int, list[int]], torch.Tensor], by: torch.Tensor
+    ) -> None:
+        if by.ndim == 4 and by.shape[2] == self._length:
+            for place in self._places.values():
+                visible = logits(*place).tril()
                 self._note(layers.ATTENTION, visible.masked_fill(visible < _MASKED, 0).abs().max())
 
     def _leave_layer(self, _: object, __: object, output: Any) -> None:
         states = output[0] if isinstance(output, tuple | list) else output
-        if states.ndim != 3 or tuple(states.shape[:2]) != self._shape:
+        if states.ndim != 3 or states.shape[1] != self._length:
             return
-        for row, ids in self._rows.items():
+        for ids, (row, places) in self._places.items():
             # The first token is an attention sink, and far larger than the rest.
-            own = states[row, self._watched[ids] : len(ids)].float()
+            own = states[row, places[self._watched[ids] :]].float()
             units, count = functional.normalize(own), len(own)
             cosine = (units.sum(dim=0).square().sum() - count) / (count * (count - 1))
             self._note(layers.DISPERSION, (1 - cosine).clamp(min=0))
@@ -169,9 +172,9 @@ def _record_experts(sums: dict[int, torch.Tensor], readings: Readings) -> None:
 
 
 def _logits(
-    query: torch.Tensor, key: torch.Tensor, scale: float | None, row: int, length: int
+    query: torch.Tensor, key: torch.Tensor, scale: float | None, row: int, places: list[int]
 ) -> torch.Tensor:
-    queries, keys = query[row, :, :length], key[row, :, :length]
+    queries, keys = query[row][:, places], key[row][:, places]
     keys = keys.repeat_interleave(len(queries) // len(keys), dim=0)
     product: torch.Tensor = queries @ keys.mT * (scale or queries.shape[-1] ** -0.5)
     return product

@@ -1,5 +1,6 @@
 """The score task: the probe's metrics, all from one forward pass over the text and the exam."""
 
+import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack
 from itertools import islice
@@ -14,7 +15,7 @@ from screener.measure.geometry import dispersion
 from screener.measure.metrics.chat import CHAT, NO_TEMPLATE
 from screener.measure.metrics.forward import FAILURES, OWN_TEXT, weights_of
 from screener.measure.metrics.task import SCORED
-from screener.measure.probe.budgets import FIRST_LOOK, own_text_budget
+from screener.measure.probe.budgets import FIRST_LOOK, FIRST_LOOK_ON_GPU, own_text_budget
 from screener.measure.probe.reference import ReferenceText
 from screener.measure.probe.runtime.allotment import Claim, allot
 from screener.measure.probe.runtime.batches import GREEDY, LOSS, Outcome, forward
@@ -60,17 +61,8 @@ def measure(
     follow_up: bool = False,
 ) -> Readings:
     """A ``follow_up`` reads more text, and leaves out what more text would not change."""
-    readings, claims = Readings(), {}
-    for domain, text in reference.items():
-        if isinstance(found := encode_text(model, domain, text), str):
-            readings.skip(_metrics(domain, text), found)
-        else:
-            share = _SHARES[domain] if text.built_in else _OWN_SHARE
-            claims[_loss(domain)] = Claim(found, share, required=True)
-    exam = Exam(model, [ABILITIES[name] for name in abilities], readings)
-    claims |= exam.claims
-    own = {_loss(domain) for domain, text in reference.items() if not text.built_in}
-    chosen = _choose(model, claims, own, budget)
+    readings = Readings()
+    exam, chosen = _prepare(model, reference, budget, abilities, readings)
     texts = {domain: chosen[_loss(domain)] for domain in reference if _loss(domain) in chosen}
     plain = {domain: some for domain, some in texts.items() if not reference[domain].incidental}
     calibration = Calibration(plain)
@@ -110,6 +102,37 @@ def measure(
     return readings
 
 
+def text_windows(
+    model: LanguageModel,
+    reference: Mapping[str, ReferenceText],
+    budget: float | None,
+    abilities: Sequence[str],
+) -> list[Window]:
+    """The part of the reference text that ``measure`` would read."""
+    _, chosen = _prepare(model, reference, budget, abilities, Readings())
+    return _windows({name: chosen[name] for name in map(_loss, reference) if name in chosen})
+
+
+def _prepare(
+    model: LanguageModel,
+    reference: Mapping[str, ReferenceText],
+    budget: float | None,
+    abilities: Sequence[str],
+    readings: Readings,
+) -> tuple[Exam, dict[str, list[Any]]]:
+    """The exam, and the passages and questions that the budget has room for, by metric."""
+    claims = {}
+    for domain, text in reference.items():
+        if isinstance(found := encode_text(model, domain, text), str):
+            readings.skip(_metrics(domain, text), found)
+        else:
+            share = _SHARES[domain] if text.built_in else _OWN_SHARE
+            claims[_loss(domain)] = Claim(found, share, required=True)
+    exam = Exam(model, [ABILITIES[name] for name in abilities], readings)
+    own = {_loss(domain) for domain, text in reference.items() if not text.built_in}
+    return exam, _choose(model, claims | exam.claims, own, budget)
+
+
 def _windows(chosen: Mapping[str, Sequence[Any]]) -> list[Window]:
     return [window for parts in chosen.values() for part in parts for window in part.windows]
 
@@ -122,9 +145,10 @@ def _choose(
         return allot(claims, budget)
     built_in = {metric: claim for metric, claim in claims.items() if metric not in own}
     users = {metric: claim for metric, claim in claims.items() if metric in own}
-    return allot(built_in, FIRST_LOOK) | allot(
-        users, own_text_budget(model.network.num_parameters())
-    )
+    if model.device.type == "cuda":
+        return allot(built_in, FIRST_LOOK_ON_GPU) | allot(users, math.inf)
+    own_budget = own_text_budget(model.network.num_parameters())
+    return allot(built_in, FIRST_LOOK) | allot(users, own_budget)
 
 
 def _record_texts(

@@ -13,15 +13,14 @@ from screener.measure.probe.tasks.score import measure
 class Task:
     run: Callable[..., object]
     """It takes the models and then the options. The parent unpickles its result without torch."""
-    host_bytes: float = 0
-    """How much of the host's memory it is worth spending to keep a model's weights resident."""
+    makes_many_passes: bool = False
+    """Then it pays to keep a model's weights in the host's memory."""
 
 
 TASKS = {
     "score": Task(measure),
-    # Each token reads every weight. This much is about what a large model's streamed pass takes.
-    "generate": Task(generate, host_bytes=1.6e9),
-    "answer_prompts": Task(answer_prompts, host_bytes=1.6e9),
+    "generate": Task(generate, makes_many_passes=True),
+    "answer_prompts": Task(answer_prompts, makes_many_passes=True),
     "compare": Task(compare),
     "line": Task(walk_line),
 }
