@@ -25,7 +25,7 @@ params:
   # Of the gain so far. A straight line gives 0.5; sound pilot tunes gave 0.17 at most.
   headroom_share: 0.25
   ample_gain: 0.2
-  max_overshoot: 0.03
+  max_overshoot: 0.02
   # Both are growth beyond what the run's age explains.
   max_layer_departure: 1.0
   max_head_growth: 1.4
@@ -90,8 +90,9 @@ define:
   least_loss_change: >-
     params.adaptation_target * CASE WHEN rl_tune THEN 0.2
       WHEN now.trainer_gain IS NULL OR now.trainer_eval_age IS NULL THEN 0.5 ELSE 1 END
+  # A merged model shows no sign of training, but the user may have asked for its line.
   tune_has_ended: >-
-    now.finished AND (was_trained OR now.domain IS NOT NULL) AND only_converted IS NOT TRUE
+    now.finished AND (was_trained OR now.domain IS NOT NULL OR now.line_tokens IS NOT NULL) AND only_converted IS NOT TRUE
     AND base.checkpoint IS NOT NULL
   # The built-in text says little of a task of the user's own, on which the log shows a large gain.
   task_is_in_view: now.domain IS NOT NULL OR coalesce(now.trainer_gain < params.ample_gain, true)
@@ -115,7 +116,7 @@ ladders:
   prose: [collapsed, expected_forgetting, traded_prose, traded_for_chat, forgetting, degraded, regressed]
   ruin: [[collapsed, degraded], [states_alike, not_a_language_model, outputs_collapsed, domain_regressed, ability_fell, under_adapted]]
   unstable: [[collapsed, degraded], [layer_unstable, head_growing]]
-  scale: [overshot, smaller_update]
+  scale: [overshot, [under_adapted, smaller_update]]
   abilities: [traded_style, ability_fell]
   lacking: [[ability_fell, conversion_harmed], promise_unkept]
   wrong_way: [[ability_fell, domain_regressed], [under_adapted, barely_tuned]]
@@ -264,17 +265,16 @@ rules:
     severity: warning
     role: symptom
     when: tune_has_ended AND task_is_in_view AND still_falling
-    message: "The tune is under-adapted: {evidence.headroom}, on top of the {now.tune_gain:.2%} so far."
+    message: "The tune stopped too soon. It has gained {now.tune_gain:.2%}, and {evidence.headroom}."
     causes: Too low a learning rate, or too few steps.
     advice: >-
-      Train longer or faster. To measure this on the task itself, pass held-out data with
-      --reference-text. If the tune is good enough, raise the param headroom_share.
+      Go on from this checkpoint, for longer or at a higher rate. If the tune is good enough, raise the param headroom_share.
 
   - name: overshot
     severity: warning
     role: symptom
     when: >-
-      tune_has_ended AND now.domain IS NOT NULL AND now.overshoot > params.max_overshoot AND went_too_far
+      tune_has_ended AND task_is_in_view AND now.overshoot > params.max_overshoot AND went_too_far
     message: "The tune has gone too far: {evidence.overshoot}."
     causes: It was overtrained, its adapter's scale is too large, or the adapter was merged twice.
     advice: Take an earlier checkpoint, scale the update down, or merge it again from the base.

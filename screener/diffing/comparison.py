@@ -44,7 +44,7 @@ class _Stored:
     measurer: Measurer
 
     def stages(self, target: Target, recipe: Recipe) -> list[Stage]:
-        with self.database.reading() as connection:
+        with self.database.transaction() as connection:
             found = facts.find(connection, target.fingerprint, recipe.stages.values())
         return [stage for stage in found if stage.borrowed == target.borrowed]
 
@@ -174,7 +174,7 @@ def _judge(
         return judge_entries([save], criteria, base, doubting=True)
 
     closer = CloserLook(plan.recipe, criteria.policy, measure, preview, always_line=plan.headroom)
-    [(b, _)] = closer.take(b, BaseRef(id=1))
+    [(b, _)] = closer.take(b, BaseRef(a.location.name))
     [after] = judge_run([b], criteria, base)
     return judge_run([a], Criteria(criteria.policy))[0], after
 

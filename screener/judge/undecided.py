@@ -15,6 +15,7 @@ _DIFFERENCES = {
     "tokenizer": "tokenizer",
     "sampled": "depth",
 }
+_UNLIKE = "no sound earlier checkpoint was measured alike"
 _TURNS = {metric.name for metric in chat.TURNS}
 _OPTIONAL = {*trainer.NAMES, *(metric.name for metric in chat.GENERATED)}
 _OF_SOME_MODELS = {
@@ -70,6 +71,9 @@ def _why_unmeasured(subject: Subject, metric: str) -> str:
         return measurement.readings.unchecked.get(metric, "not measured")
     if metric.endswith("_fall") and measurement.depth.reaches(found.depth):
         return f"no earlier checkpoint took the exam, and {subject.base.caveat or 'nor the base'}"
+    if metric in ("layer_departure", "head_growth") and measurement.depth.reaches(found.depth):
+        caveat = subject.base.caveat or "it has no step to hold it to its base by"
+        return f"no earlier checkpoint, and {caveat}" if subject.baselines.empty else _UNLIKE
     if not (found.part and _is_sketched(subject, found.part)):
         if not measurement.depth.reaches(found.depth):
             return f"needs depth {found.depth}"
@@ -77,7 +81,7 @@ def _why_unmeasured(subject: Subject, metric: str) -> str:
             return "these weights could not be read"
     if found.needs_base:
         return subject.base.caveat or "the base is a model of another kind"
-    return f"no earlier step with the same {'tensors' if found.part else 'tokenizer, and no base'}"
+    return "no earlier step with the same tensors"
 
 
 def _why_no_line(subject: Subject) -> str:

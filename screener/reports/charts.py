@@ -14,10 +14,11 @@ import numpy as np
 
 from screener.core.verdicts import Verdict
 from screener.db.runs.curves import CHARTED, History, Save
+from screener.judge.baselines import WINDOW
 from screener.judge.judgement import Result
 from screener.measure.geometry.capacity import HIGH_EPSILON, LOW_EPSILON
 from screener.measure.metrics import catalog
-from screener.measure.metrics.layers import PROFILE
+from screener.measure.metrics.layers import FALLING, PROFILE
 from screener.ranking.metrics import LOSS, metric_title
 from screener.reports.axes import Axis, doubling_axis, linear_axis, tenfold_axis
 
@@ -41,7 +42,7 @@ def published_models() -> list[PublishedModel]:
 
 
 _LEAST_TREND_SPAN = 0.05
-_WIDEST_LINEAR = 20
+_WIDEST_LINEAR, _NOTABLE_RATIO = 20, 1.8
 # A longer curve is thinned to the lowest and highest point in each of so many columns.
 _MOST_POINTS, _COLUMNS = 150, 50
 
@@ -139,13 +140,18 @@ class LayerChart:
     y: Axis
     lines: Mapping[int, tuple[Sequence[float], Sequence[float]]]
     """By layer, its steps and its values."""
+    falls: bool
+    """Whether trouble makes its values smaller."""
 
     @property
-    def odd_layer(self) -> int:
-        """The layer that has changed most, up or down."""
-        return max(
-            self.lines, key=lambda n: abs(math.log(self.lines[n][1][-1] / self.lines[n][1][0]))
-        )
+    def odd_layer(self) -> int | None:
+        """The layer that has lately gone furthest the wrong way, if any has by much."""
+        worse = {
+            layer: max(lately) / lately[-1] if self.falls else lately[-1] / min(lately)
+            for layer, (_, values) in self.lines.items()
+            if (lately := values[-min(WINDOW, len(values) // 2) - 1 :])
+        }
+        return next((n for n in worse if worse[n] == max(worse.values()) > _NOTABLE_RATIO), None)
 
 
 def layer_charts(history: History) -> list[LayerChart]:
@@ -164,7 +170,9 @@ def layer_charts(history: History) -> list[LayerChart]:
                 if is_wide
                 else linear_axis(values, least_span=_LEAST_TREND_SPAN)
             )
-            found.append(LayerChart(words.capitalize(), x_label, x_axis, y_axis, lines))
+            found.append(
+                LayerChart(words.capitalize(), x_label, x_axis, y_axis, lines, vector in FALLING)
+            )
     return found
 
 

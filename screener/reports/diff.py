@@ -117,8 +117,10 @@ def _summary(diff: Diff) -> list[str]:
         top = diff.tensors[0]
         most = f", {top.name} most: by {_percent(changes[0])}" if changes[0] else ""
         lines.append(f"{sum(map(bool, changes)):,} of {len(changes):,} tensors differ{most}.")
-    if rows := drifted_rows(diff.b.measurement, diff.a.measurement).get("script_drift"):
-        lines += [f"In the output head, {rows.evidence}."] if rows.value > _LEVELS[2] else []
+    if drift := drifted_rows(diff.b.measurement, diff.a.measurement):
+        rows, usual = drift["script_drift"], drift["usual_drift"].value
+        stands_out = rows.value > max(_LEVELS[2], 2 * usual)
+        lines += [f"In the output head, {rows.evidence}."] if stands_out else []
     if departure := diff.departure:
         lines.append(
             f"B's states first depart from A's in layer {departure.layer}, by about "

@@ -14,7 +14,10 @@ def line_in_words(result: Result) -> list[str]:
     if not (headroom := values.get("headroom")):
         return []
     less = (values.get(metric) for metric in ("overshoot", "prose_regained"))
-    sentences = [headroom.evidence, *(each.evidence for each in less if each and each.value > 0)]
+    sentences = [
+        headroom.evidence,
+        *(each.evidence for each in less if each and each.value > ROUNDING),
+    ]
     return [f"{sentence[0].upper()}{sentence[1:]}." for sentence in sentences]
 
 
@@ -29,6 +32,6 @@ def print_line(result: Result, output: Format) -> None:
         if (losses := readings.vectors.get(along_line(domain)))
     ]
     scales = (Column(f"{each:g}", _NAMES.get(each, f"{each:g}"), ".4f") for each in SCALES)
-    title = "The loss in bits per byte, with less and more of the update"
+    title = "Bits per byte on a sample of passages, with less and more of the update"
     print_rows(rows, [Column("domain", "text"), *scales], output, title=title, gap=True)
     print_note(" ".join(sentences), output)

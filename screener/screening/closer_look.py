@@ -58,7 +58,7 @@ class CloserLook:
         found = {key: (save, base)}
         looks = (
             (self._has_more_text, self._probe_more),
-            (lambda _: bool(base.id and save.readings.get("probe_tokens")), self._walk_line),
+            (lambda _: bool(base.target and save.readings.get("probe_tokens")), self._walk_line),
             (self._can_answer, self._ask),
         )
         for is_possible, look in looks:
@@ -70,12 +70,15 @@ class CloserLook:
                 except CANNOT_READ:  # An alert on the first look is better than none.
                     if self.stop.is_set():
                         raise
+        if self.always_line and TAKEN not in found[key][0].readings.values:
+            log.warning(
+                "%s has no headroom figure: that needs a base and a probe.", save.location.name
+            )
         return list(found.values())
 
     def _has_more_text(self, save: Measurement) -> bool:
         """A budget that the user has set is never exceeded."""
-        read = save.readings.get("probe_tokens") or _TOKENS
-        return not self.recipe.probe_tokens and read < _TOKENS
+        return bool(save.readings.get("probe_tokens")) and not self.recipe.probe_tokens
 
     def _probe_more(self, save: Measurement, judged: Entry) -> Measurement | None:
         # Deleted baselines are left out even if their longer probes are stored, so that other
@@ -92,7 +95,7 @@ class CloserLook:
             probes += self._stages(each, longer)
             if not probes[-1].readings.get("probe_tokens"):
                 return None
-        return self._assemble(save, *stages, _join(save.readings, *probes))
+        return self._assemble(save, *stages, _join(stages[-1].readings, *probes))
 
     def _longer(self, metrics: set[str]) -> Recipe:
         """Only the abilities and the texts that are in doubt are read again."""
@@ -168,8 +171,8 @@ def _was_probed_with(save: Measurement, other: Measurement) -> bool:
 
 def _join(first_look: Readings, own: Stage, *others: Stage) -> Stage:
     """One stage that holds all of these longer probes, and is keyed by the content of them all."""
-    counts = (each.values["probe_tokens"] for each in (first_look, own.readings))
-    readings = Readings({"probe_tokens": max(counts, key=lambda count: count.value)})
+    first, more = (each.values["probe_tokens"] for each in (first_look, own.readings))
+    readings = Readings({"probe_tokens": replace(first, value=first.value + more.value)})
     for stage in (own, *others):
         for name, vector in stage.readings.vectors.items():
             readings.record_vector(closer_look_at(stage.fingerprint, name), vector)

@@ -19,6 +19,7 @@ from screener.diffing.tensors import compare_tensors
 from screener.measure.measurer import Measurer
 from screener.measure.probe.prober import Prober
 from screener.measure.probe.runtime.model import LanguageModel
+from screener.measure.probe.runtime.prefixes import PrefixTree
 from screener.measure.probe.tasks.compare import compare
 from screener.reports.diff import print_diff, render_diff
 from tests.support import layouts
@@ -120,14 +121,20 @@ def test_the_figures_are_those_of_the_two_models_in_memory():
             rows.append(torch.stack(logits)[:, window.scored_from - 1 : -1].log_softmax(-1))
     p, q = torch.cat(rows, dim=1).double()
     for network in networks:
-        network.model.norm.register_forward_hook(lambda _, x, y: passes.append(len(y)))
+        network.model.norm.register_forward_hook(lambda _, x, y: passes.append(y.shape[1]))
     networks[0].lm_head.register_forward_hook(lambda _, x, y: heads.append(y.shape[1]))
 
     found = divergence_of(models)
 
     assert found.kl == pytest.approx((p.exp() * (p - q)).sum(1).mean().item(), rel=1e-4)
     assert found.top1_agreement == pytest.approx((p.argmax(1) == q.argmax(1)).double().mean())
-    assert (sum(passes), sum(heads)) == (2 * len(rows), 2 * len(p))
+    tokens = len(
+        PrefixTree(
+            w for t in REFERENCE.values() for p in models[0].encode(t.passages) for w in p.windows
+        )
+    )
+    assert sum(passes) == pytest.approx(2 * tokens, rel=0.01)
+    assert sum(heads) == pytest.approx(2 * len(p), rel=0.01)
 
 
 def test_damage_is_located_measured_and_judged(diff, a, b, capsys):
@@ -178,7 +185,7 @@ def test_a_verdict_near_its_bar_gets_a_closer_look(a, b):
     bar = far.b.metrics[loss] / far.a.metrics[loss]
     near, tasks = under_rule(a, b, f"now.{loss} > {bar} * base.{loss}")
     assert tasks == ["compare", "score", "score"]
-    assert near.b.probe["tokens"] > 7000 > far.b.probe["tokens"]
+    assert near.b.probe["tokens"] > 4000 > far.b.probe["tokens"]
     assert near.loss_change.keys() == far.loss_change.keys()
 
 

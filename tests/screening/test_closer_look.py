@@ -77,7 +77,7 @@ def test_a_verdict_near_the_bar_is_settled_on_more_text_once(cli, probes, verdic
     assert probes == [None, None, CLOSER, CLOSER]
     assert near["verdict"] == verdicts[1]
     assert near["metrics"][LOSS] == far["metrics"][LOSS]
-    assert CLOSER - 200 < near["probe"]["tokens"] <= CLOSER
+    assert 2 * FIRST < near["probe"]["tokens"] <= FIRST + CLOSER
     assert near["probe"]["smallest_change"][LOSS] < far["probe"]["smallest_change"][LOSS]
     assert check(cli) == near
     assert len(probes) == 4
@@ -88,7 +88,7 @@ def test_a_doubted_ability_is_tested_again_by_itself():
     look = CloserLook(Recipe.load(Depth.PROBE), load_policy([]), None, None)
     longer = look._longer({"ability_code", "ability_memory"})
     assert (longer.abilities, list(longer.reference)) == (("code", "memory"), ["code"])
-    assert look._longer({LOSS}).abilities == ()
+    assert (look._longer({LOSS}).abilities, list(look._longer({LOSS}).reference)) == ((), ["prose"])
 
 
 def test_a_given_budget_is_kept_to_and_reported(cli, probes, verdicts):

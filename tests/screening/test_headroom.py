@@ -59,7 +59,7 @@ def test_a_tune_that_stopped_early_has_headroom_whatever_it_gained():
     result = screener.screen(finish(scaled(0.15)), base="base", reference_text=TASK)
     assert result.metrics["tune_gain"] > 0.02
     assert (
-        "the task loss is still falling: half as much again would gain"
+        "the task loss is still falling: an update 1.5 times as large would gain"
         in (rules(result)["still_learning"])
     )
 

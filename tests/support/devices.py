@@ -4,9 +4,15 @@ They are called cpu:0, cpu:1 and so on. torch accepts those names and ignores th
 number is kept here, on each tensor's storage. Plain ``cpu`` is the host.
 """
 
+from contextlib import contextmanager
+from unittest.mock import patch
+
 import torch
 from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
+
+from screener.measure.probe.runtime.lazy import Lazy
+from screener.measure.probe.runtime.packing import tree_attention
 
 HOST = torch.device("cpu")
 
@@ -29,8 +35,23 @@ def _mark(result, device):
 
 
 class StandInDevices(TorchFunctionMode):
+    @contextmanager
+    def following_lazy_weights(self):
+        """torch switches a mode off inside each call, which is where lazy weights do their work."""
+        real = Lazy.__torch_dispatch__
+
+        def dispatch(_, *arguments):
+            with torch._C._EnableTorchFunction(), self:
+                return real(*arguments)
+
+        with self, patch.object(Lazy, "__torch_dispatch__", classmethod(dispatch)):
+            yield
+
     def __torch_function__(self, function, _, args=(), kwargs=None):
         kwargs, name = kwargs or {}, getattr(function, "__name__", "")
+        if function is tree_attention:
+            with self:
+                return function.__wrapped__(*args, **kwargs)
         if function == torch.Tensor.device.__get__:
             return device_of(args[0])
         if name in ("to", "cpu"):

@@ -180,7 +180,7 @@ def _rows(number: int, stage: Stage) -> dict[str, list[rows.Row]]:
                 for name, vector in readings.vectors.items()
                 if is_bulky == (stage.depth is Depth.WEIGHTS or name in BULKY)
             ]
-            for is_bulky, table in enumerate(_VECTORS)
+            for table, is_bulky in zip(_VECTORS, (False, True), strict=True)
         },
         "stage_digests": [
             of | {"file": file, "tensors": list(digests), "digests": list(digests.values())}

@@ -4,6 +4,7 @@ Each signal of each layer is held to its own earlier values. Growth is explained
 has aged since, and as far as the layer's neighbours have grown too.
 """
 
+import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from statistics import median
@@ -25,15 +26,13 @@ class _Signal:
     """The unexplained growth that counts as a departure of 1."""
     floor: float = 0
     """It is harmless below this value, however it came there."""
-    falls: bool = False
-    """Whether trouble makes it smaller."""
 
 
 _SIGNALS = {
     layers.ACTIVATION: _Signal(2.5),
     layers.ATTENTION: _Signal(3, floor=50),
-    layers.DISPERSION: _Signal(3, falls=True),
-    layers.IN_USE: _Signal(1.8, falls=True),
+    layers.DISPERSION: _Signal(3),
+    layers.IN_USE: _Signal(1.8),
     layers.OUTPUT: _Signal(10, floor=50),
 }
 
@@ -52,8 +51,11 @@ class _Departure(NamedTuple):
 def growth(
     now: Measurement, base: Measurement | None, saves: Sequence[Measurement]
 ) -> dict[str, Reading]:
-    """``saves`` are the run's latest. A base's step says nothing of how the run has aged since."""
-    earlier = [(then, _age(now, then)) for then in saves] + ([(base, 1.0)] if base else [])
+    """``saves`` are the run's latest. The base stands in for them at a run's first save."""
+    earlier = [(then, _age(now, then)) for then in saves]
+    if base and not earlier and now.location.step:
+        # A run may count its steps on from its base's, or from 0.
+        earlier = [(base, 1 + now.location.step / (base.location.step or math.inf))]
     found = {"layer_departure": _layers(now, earlier), "head_growth": _head(now, earlier)}
     return {metric: reading for metric, reading in found.items() if reading}
 
@@ -85,10 +87,13 @@ def _departures(now: Measurement, then: Measurement, age: float) -> Iterator[_De
         ours, theirs = (each.readings.vectors.get(vector, {}) for each in (now, then))
         if not ours or ours.keys() != theirs.keys():
             continue
-        pairs = {n: (theirs[n], v) if signal.falls else (v, theirs[n]) for n, v in ours.items()}
+        pairs = {
+            n: (theirs[n], v) if vector in layers.FALLING else (v, theirs[n])
+            for n, v in ours.items()
+        }
         grown = {layer: a / max(b, 1e-9) for layer, (a, b) in pairs.items()}
         allowed = min(max(median(grown.values()), age**_ALONE), age**_TOGETHER)
-        if signal.falls:  # Age explains no loss of variety.
+        if vector in layers.FALLING:  # Age explains no loss of variety.
             allowed = 1
         for layer, value in ours.items():
             if value >= signal.floor:
@@ -100,11 +105,15 @@ def _in_words(now: Measurement, first: _Departure, departed: set[str]) -> str:
     ours, theirs = (each.readings.vectors[vector] for each in (now, then))
     expert = _top_expert(now, layer) if vector == layers.OUTPUT else ""
     words = (
-        f"in layer {layer}, the {layers.PROFILE[vector]} is {ours[layer]:,.3g}{expert}, "
-        f"from {theirs[layer]:,.3g} at {then.location.name}"
+        f"in layer {layer}, the {layers.PROFILE[vector]} is {_rounded(ours[layer])}{expert}, "
+        f"from {_rounded(theirs[layer])} at {then.location.name}"
     )
     others = len(departed) - 1
     return f"{words}. {others} more of its {len(ours)} layers did the same" if others else words
+
+
+def _rounded(value: float) -> str:
+    return f"{value:,.0f}" if value >= 100 else f"{value:.3g}"
 
 
 def _top_expert(now: Measurement, layer: str) -> str:

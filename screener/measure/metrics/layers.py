@@ -3,15 +3,18 @@
 from screener.core.depth import Depth
 from screener.measure.metrics.definition import Metric
 
+DISPERSION, ACTIVATION, ATTENTION = "layer_dispersion", "layer_activation", "layer_attention_logit"
+IN_USE, OUTPUT = "layer_experts_in_use", "layer_expert_output"
 PROFILE = {
-    "layer_dispersion": "dispersion",
-    "layer_activation": "activation size",
-    "layer_attention_logit": "largest attention logit",
-    "layer_experts_in_use": "number of experts in use",
-    "layer_expert_output": "largest expert output over the median one",
+    DISPERSION: "dispersion",
+    ACTIVATION: "activation size",
+    ATTENTION: "largest attention logit",
+    IN_USE: "number of experts in use",
+    OUTPUT: "largest expert output over the median one",
 }
 """Each vector, whose labels are layers, and what it holds in words."""
-DISPERSION, ACTIVATION, ATTENTION, IN_USE, OUTPUT = PROFILE
+FALLING = frozenset({DISPERSION, IN_USE})
+"""Trouble makes these smaller, and the others larger."""
 
 EXPERT_LOADS, EXPERT_OUTPUTS, STATE_SKETCH = "expert_load", "expert_output", "layer_sketch"
 BULKY = frozenset({EXPERT_LOADS, EXPERT_OUTPUTS, STATE_SKETCH})

@@ -1,4 +1,5 @@
 import math
+from itertools import pairwise
 
 import pytest
 import torch
@@ -174,13 +175,15 @@ def test_a_batch_that_runs_out_of_memory_is_halved():
     expected, sizes = numbers(measure(model, tiny_tokenizer(), text)), []
 
     def exhaust(_, inputs):
-        sizes.append(len(inputs[0]))
+        sizes.append(inputs[0].numel())
         if inputs[0].numel() > 300:
             torch.empty(2**60, dtype=torch.uint8)
 
     model.model.embed_tokens.register_forward_pre_hook(exhaust)
     assert numbers(measure(model, tiny_tokenizer(), text)) == pytest.approx(expected)
-    assert sizes[5:9] == [24, 12, 6, 3]
+    failed = [size for size in sizes if size > 300]
+    assert len(failed) > 2
+    assert all(later <= earlier / 2 for earlier, later in pairwise(failed))
 
 
 def test_other_errors_are_not_taken_for_a_lack_of_memory():

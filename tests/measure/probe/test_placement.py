@@ -16,6 +16,7 @@ from screener.measure.probe.runtime.lazy import Lazy
 from screener.measure.probe.runtime.loading import open_model
 from screener.measure.probe.runtime.packing import Tree
 from screener.measure.probe.runtime.placement import choose_devices, make_resident, place, room
+from screener.measure.probe.runtime.stream import Stream
 from screener.measure.probe.tasks.compare import compare
 from screener.measure.probe.tasks.generate import answer_prompts, generate
 from screener.measure.probe.tasks.line import walk_line
@@ -103,7 +104,7 @@ def run_every_task(tune, base):
 
 def on_an_accelerator(checkpoints, monkeypatch, *, resident):
     monkeypatch.setattr("screener.measure.probe.runtime.loading.choose_devices", lambda _: [FIRST])
-    with StandInDevices(), ExitStack() as stack:
+    with StandInDevices().following_lazy_weights(), ExitStack() as stack:
         models = [stack.enter_context(open_model(each, CPU)) for each in checkpoints]
         for model in models if resident else ():
             make_resident(model, {FIRST: 2 * size_of(model)})
@@ -126,6 +127,19 @@ def test_every_task_gives_the_same_on_an_accelerator(tune_and_base, monkeypatch,
         expected = run_every_task(tune, base)
     found = on_an_accelerator(tune_and_base, monkeypatch, resident=resident)
     assert found == pytest.approx(expected, rel=1e-3, abs=1e-5)
+
+
+@pytest.mark.slow
+def test_the_stand_ins_catch_an_update_that_is_left_on_the_host(tune_and_base, monkeypatch):
+    def careless(stream, x, weight):
+        product = stream.product(x, stream.pieces(weight), weight.shape[0])
+        return (
+            product + (x @ stream.whole(weight.update.right).T).sum() if weight.update else product
+        )
+
+    monkeypatch.setattr(Stream, "linear", careless)
+    with pytest.raises(RuntimeError, match="'cpu', 'cpu:0'"):
+        on_an_accelerator(tune_and_base, monkeypatch, resident=False)
 
 
 def test_the_stand_ins_catch_a_mask_that_is_left_on_the_host(tune_and_base, monkeypatch):

@@ -72,11 +72,17 @@ def tree_attention(
 ) -> torch.Tensor:
     """Takes [1, heads, tokens, width], and gives [1, tokens, heads, width]. Modes can watch it."""
     result = query.new_empty(1, query.shape[2], query.shape[1], value.shape[3])
+    # A NaN would get past the mask, and spoil the sequences that share its block.
+    spoilt = ~(key.sum(dim=(0, 1, 3)) + value.sum(dim=(0, 1, 3))).isfinite()
+    if is_spoilt := bool(spoilt.any()):
+        key, value = (each.masked_fill(spoilt[:, None], 0) for each in (key, value))
     for queries, keys, mask in _running.get().blocks(query.device):
         seen = (each.transpose(1, 2).index_select(1, keys).transpose(1, 2) for each in (key, value))
         result[:, queries] = torch.nn.functional.scaled_dot_product_attention(
             query[:, :, queries], next(seen), next(seen), mask, scale=scale, enable_gqa=True
         ).transpose(1, 2)
+        if is_spoilt:
+            result[0, queries][((mask == 0) & spoilt[keys]).any(dim=1)] = torch.nan
     return result
 
 

@@ -23,6 +23,7 @@ from screener.measure.probe.runtime.batches import (
 )
 from screener.measure.probe.runtime.model import LanguageModel
 from screener.measure.probe.runtime.passages import Window
+from screener.measure.probe.runtime.prefixes import PrefixTree
 from screener.measure.probe.runtime.questions import Option
 from screener.measure.probe.runtime.turns import Turn
 from screener.measure.probe.tasks.score import measure, text_windows
@@ -101,12 +102,16 @@ class _Replay:
     ) -> None:
         """The ``windows`` come in the order in which they run, so that each chunk is made once."""
         self._model, self._chunk = model, logit_chunk(model)
-        self._starts: dict[Window, int] = {}
-        states: list[np.ndarray] = []
+        self._rows: dict[Window, list[int]] = {}
+        """For each scored token, its row of the states. A shared prefix has one."""
+        tree, numbers, states = PrefixTree(), dict[int, int](), list[np.ndarray]()
         for window in dict.fromkeys(windows):
             if outcome := kept.get(text := _text(window)):
-                self._starts[window] = len(states)
-                states.extend(outcome.states[text.scored_from - 1 : -1])
+                nodes = tree.add(text)[(first := text.scored_from - 1) : -1]
+                for node, state in zip(nodes, outcome.states[first:-1], strict=True):
+                    if numbers.setdefault(node, len(states)) == len(states):
+                        states.append(state)
+                self._rows[window] = [numbers[node] for node in nodes]
         self._states = torch.from_numpy(np.array(states))
         self._held: dict[int, torch.Tensor] = {}
 
@@ -116,8 +121,8 @@ class _Replay:
         # Rows that only the first has are padding or added tokens, which the settings show.
         logits = own.new_zeros(len(own), min(own.shape[1], self._model.rows))
         for row, window, place in zip(logits, predictions.windows, predictions.places, strict=True):
-            if (start := self._starts.get(window)) is not None:
-                row.copy_(self._logits(start + place)[: len(row)])
+            if rows := self._rows.get(window):
+                row.copy_(self._logits(rows[place])[: len(row)])
         theirs = logits.log_softmax(dim=1)
         return torch.linalg.vecdot(theirs.exp(), theirs.sub_(own[:, : theirs.shape[1]]))  # type: ignore[no-any-return]
 

@@ -27,6 +27,7 @@ from screener.measure.readings import Readings
 _TOKENS = 1000  # The same passages are read at each scale, so a few show a small change.
 _TASK_SHARE = 4
 _PROSE = "prose"
+_NEGLIGIBLE = 1e-4
 # A smaller update is worth naming if it keeps this much of the gain and of the lost prose.
 _GAIN_KEPT, _PROSE_SAVED = 0.85, 0.4
 
@@ -102,11 +103,13 @@ def _fall(bits: Bits, start: float, end: float) -> Estimate:
 def _record(task: str, bits: Bits, prose: Bits | None, readings: Readings) -> None:
     gain, further = _fall(bits, 0, 1), _fall(bits, 1, SCALES[-1])
     readings.record("tune_gain", gain.value, stderr=gain.stderr, evidence=task)
-    if further.value > 0:
-        words = f"the {task} loss is still falling: half as much again would gain"
+    more, size = "an update 1.5 times as large", _percent(abs(further.value))
+    if abs(further.value) < max(further.stderr, _NEGLIGIBLE):
+        words = f"the {task} loss has levelled off: {more} would hardly change it"
+    elif further.value > 0:
+        words = f"the {task} loss is still falling: {more} would gain another {size}"
     else:
-        words = f"the {task} loss has stopped falling: half as much again would raise it by"
-    words = f"{words} {_percent(abs(further.value))}"
+        words = f"the {task} loss has stopped falling: {more} would raise it by {size}"
     readings.record("headroom", further.value, stderr=further.stderr, evidence=words)
 
     smaller = [scale for scale in SCALES if 0 < scale < 1]
@@ -123,7 +126,7 @@ def _record(task: str, bits: Bits, prose: Bits | None, readings: Readings) -> No
             back = min(1, (prose[1].sum() - prose[scale].sum()) / lost)
             if kept >= _GAIN_KEPT and back >= _PROSE_SAVED:
                 price = f"for {1 - kept:.0%} of the gain" if kept < 1 else f"at no cost in {task}"
-                words = f"at {scale:g} of this update, {back:.0%} of the lost prose comes back"
+                words = f"{back:.0%} of the lost prose comes back at {scale:g} of this update,"
                 saved = _fall(prose, 1, scale).value
                 readings.record("prose_regained", saved, evidence=f"{words} {price}")
 
