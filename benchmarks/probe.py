@@ -246,9 +246,9 @@ def architectures(_: argparse.Namespace) -> None:
     for kind in sorted(KINDS["causal"] | KINDS["vision-language"]):
         with tempfile.TemporaryDirectory() as scratch:
             try:
-                if (error := streaming_error(kind, Path(scratch))) is not None:
+                if (error := streaming_error(kind, Path(scratch), crowded=240)) is not None:
                     errors[kind] = error
-            except ScreenerError as reason:
+            except (ScreenerError, RuntimeError, IndexError, ValueError) as reason:
                 refused.append([kind, reason])
     print_table(["Refused", "Why"], refused)
     worst = sorted(errors.items(), key=lambda pair: -pair[1] if pair[1] >= 0 else -math.inf)[:5]

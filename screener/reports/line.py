@@ -2,6 +2,7 @@
 
 from screener.core.choices import Format
 from screener.judge.judgement import Result
+from screener.judge.pairing import ROUNDING
 from screener.measure.metrics.line import SCALES, TAKEN, along_line
 from screener.reports.tables import Column, print_note, print_rows
 

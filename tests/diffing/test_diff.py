@@ -106,7 +106,7 @@ def test_a_bfloat16_cast_passes_the_gate(cli, a, b, tmp_path):
     assert 0 < found["kl"] < 1e-4
     assert "behave alike" in outcome.err
     assert "behave alike" in (tmp_path / "page.html").read_text()
-    assert not list(tmp_path.glob("*.duckdb"))
+    assert not screener.history()  # Its measurements are stored, and no verdict is.
 
 
 def test_the_figures_are_those_of_the_two_models_in_memory():

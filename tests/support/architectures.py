@@ -109,7 +109,7 @@ def _materialise(model):
     return model
 
 
-def streaming_error(model_type, folder, **options):
+def streaming_error(model_type, folder, crowded=0, **options):
     """How far the probe's loss is from plain transformers', for a tiny model of random weights.
 
     None if transformers cannot build, save, load and run one.
@@ -134,7 +134,10 @@ def streaming_error(model_type, folder, **options):
     except Exception:
         return None
     with open_model(checkpoint_at(folder), CPU, exact=True, **options) as streamed:
-        outcomes = forward(streamed, [Window(tuple(ids.tolist()), 0, 1) for ids in sequences])
+        # These come first in a packed row, and push the others past any position that is learnt.
+        crowd = [Window((1 + n % 4, 5 + n // 4, *range(5, 15)), 0, 11) for n in range(crowded)]
+        windows = [Window(tuple(ids.tolist()), 0, 1) for ids in sequences]
+        outcomes = forward(streamed, windows + crowd)[: len(windows)]
     losses = (
         torch.nn.functional.cross_entropy(each[:-1], ids[1:]).item()
         for each, ids in zip(logits, sequences, strict=True)
