@@ -1,8 +1,12 @@
-"""What a default check of real models costs, beside the bare products of 3,000 tokens."""
+"""What a default check of real models costs, beside the bare products of 3,000 tokens.
+
+Other options, written as --name=value, go to `screener check`.
+"""
 
 import argparse
 import json
 import resource
+from collections.abc import Sequence
 from pathlib import Path
 
 import torch
@@ -25,12 +29,11 @@ def _children_cpu() -> float:
     return usage.ru_utime + usage.ru_stime
 
 
-def _row(model: str, tokens: int | None, *, bare: bool) -> list[object]:
+def _row(model: str, more: Sequence[str], *, bare: bool) -> list[object]:
     folder = Path(model) if Path(model).is_dir() else public_model(model)
     options = ["--base", "none", "--db", ":memory:", "--threads", 1, "--device", "cpu"]
-    options += ["--probe-tokens", tokens] if tokens else []
     before = _children_cpu()
-    _, peak, output = watched([SCREENER, "check", folder, *options, "--format", "json"])
+    _, peak, output = watched([SCREENER, "check", folder, *options, *more, "--format", "json"])
     seconds = _children_cpu() - before
     [result] = json.loads(output[output.index("[\n") :])
     row = [
@@ -52,11 +55,10 @@ def _row(model: str, tokens: int | None, *, bare: bool) -> list[object]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("models", nargs="*", default=MODELS, help="Hub names or folders")
-    parser.add_argument("--tokens", type=int, help="in place of the default budget")
     parser.add_argument("--no-products", action="store_true", help="they take as long as a check")
-    options = parser.parse_args()
+    options, more = parser.parse_known_args()
     torch.set_num_threads(1)
-    rows = (_row(model, options.tokens, bare=not options.no_products) for model in options.models)
+    rows = (_row(model, more, bare=not options.no_products) for model in options.models)
     print_table(["Model", "Verdict", "Tokens", "Peak GB", "CPU s", "Bare products, s"], rows)
 
 

@@ -137,7 +137,7 @@ def streaming_error(model_type, folder, crowded=0, **options):
         # These come first in a packed row, and push the others past any position that is learnt.
         crowd = [Window((1 + n % 4, 5 + n // 4, *range(5, 15)), 0, 11) for n in range(crowded)]
         windows = [Window(tuple(ids.tolist()), 0, 1) for ids in sequences]
-        outcomes = forward(streamed, windows + crowd)[: len(windows)]
+        outcomes = forward(streamed, windows + crowd * streamed.can_pack(12))[: len(windows)]
     losses = (
         torch.nn.functional.cross_entropy(each[:-1], ids[1:]).item()
         for each, ids in zip(logits, sequences, strict=True)

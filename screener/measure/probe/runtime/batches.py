@@ -4,7 +4,7 @@ import bisect
 import logging
 import math
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from itertools import takewhile
@@ -55,6 +55,10 @@ class Outcome:
     by_token: Mapping[str, NDArray[np.float64]]
     """Each statistic of the scored tokens."""
 
+    def without_states(self) -> "Outcome":
+        """It keeps a summary of one value, which is finite only if they all were."""
+        return Outcome(np.abs(self.states).max(initial=0, keepdims=True), self.by_token)
+
     @property
     def bits(self) -> float:
         return float(self.by_token["nats"].sum()) / math.log(2)
@@ -65,9 +69,12 @@ class Outcome:
 
 
 def forward(
-    model: LanguageModel, windows: Sequence[Window], statistics: Statistics = LOSS
+    model: LanguageModel,
+    windows: Sequence[Window],
+    statistics: Statistics = LOSS,
+    with_states: Container[Window] | None = None,
 ) -> list[Outcome]:
-    """Each window's outcome. A long pass logs how far it has come."""
+    """Each window's outcome. If only some need their states, memory does not grow with the text."""
     held = into_rows(windows)
     found: dict[int, Outcome] = {}
 
@@ -75,7 +82,9 @@ def forward(
         expect(sum(len(w.fed) for w in rows) / sum(len(w.fed) for w in held))
         indices = [index for row in rows for index in held[row]]
         some = outcomes(model, [windows[index] for index in indices], statistics, rows)
-        found.update(zip(indices, some, strict=True))
+        for index, outcome in zip(indices, some, strict=True):
+            is_kept = with_states is None or windows[index] in with_states
+            found[index] = outcome if is_kept else outcome.without_states()
         return rows
 
     with reporting(model) as expect:

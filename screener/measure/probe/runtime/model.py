@@ -86,12 +86,15 @@ class LanguageModel:
 
     @property
     def batch_tokens(self) -> int:
-        inner = getattr(self.network.config.get_text_config(), "intermediate_size", None)
+        config = self.network.config.get_text_config()
+        inner = getattr(config, "intermediate_size", None)
         inner = inner if isinstance(inner, int) and inner > 0 else 4 * self._width
         room = (
             self.room / 2 if self.device.type == "cuda" else min(self.room / 2, _HOST_BATCH_BYTES)
         )
         fitting = int(room / (_BYTES_PER_WIDTH * self._width + _BYTES_PER_INNER * inner))
+        # Llama 4 warms its attention by a token's place in the row, from this many on.
+        fitting = min(fitting, (getattr(config, "floor_scale", None) or sys.maxsize) - 1)
         return min(fitting, _BATCH_TOKENS.get(self.device.type, _BATCH_TOKENS["cpu"]))
 
     @cached_property

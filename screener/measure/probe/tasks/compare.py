@@ -42,7 +42,7 @@ class _Pass:
     """The windows other than conversations, which each model reads under its own template."""
 
     def __call__(
-        self, model: LanguageModel, windows: Sequence[Window], statistics: Statistics
+        self, model: LanguageModel, windows: Sequence[Window], statistics: Statistics, *_: object
     ) -> list[Outcome]:
         statistics = {**statistics, **_TOP}
         if self.against:

@@ -73,12 +73,13 @@ def measure(
     exam.watch_openings(chosen)
     statistics = {**LOSS, **GREEDY, **turn_metrics.STATISTICS}
     statistics |= {"entropy": calibration, "openings": exam.keep_openings}
+    with_states = {window for each in texts.get(_STATES_DOMAIN, ()) for window in each.windows[:1]}
     with ExitStack() as watching:
         if not follow_up:
             examine_tokenizer(model, {d: reference[d].passages for d in plain}, readings)
             watching.enter_context(watching_activations(model.body, readings))
             watching.enter_context(profile.watching())
-        outcomes = iter(run(model, _windows(chosen), statistics))
+        outcomes = iter(run(model, _windows(chosen), statistics, with_states))
     scored: dict[str, Mapping[Any, Sequence[Outcome]]] = {
         metric: {part: list(islice(outcomes, len(part.windows))) for part in parts if part.windows}
         for metric, parts in chosen.items()
