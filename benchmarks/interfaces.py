@@ -9,7 +9,6 @@ from pathlib import Path
 import peft
 import torch
 from distributed import LocalCluster
-from gguf import GGMLQuantizationType
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from benchmarks.harness import SCREENER, print_table, public_model
@@ -29,7 +28,7 @@ def _write_variants(source: Path, scratch: Path) -> tuple[Path, Path]:
     """A LoRA adapter of the model, and its 8-bit GGUF."""
     model = AutoModelForCausalLM.from_pretrained(source, dtype=torch.float32)
     matrices = [name for name, weight in gguf_state(model).items() if weight.ndim == 2]
-    types = dict.fromkeys(matrices, GGMLQuantizationType.Q8_0)
+    types = dict.fromkeys(matrices, "Q8_0")
     (folder := scratch / "gguf").mkdir()
     save_gguf(model, folder / "model.gguf", types=types)
     model.config.save_pretrained(folder)
