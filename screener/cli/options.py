@@ -144,7 +144,8 @@ _SETTINGS = {
     ],
     "device": Annotated[str | None, _DEVICE],
     "threads": Annotated[
-        int | None, Option(metavar="N", help="Threads to measure with. Default: every core.")
+        int | None,
+        Option(metavar="N", help="Threads to measure with. Default: every core; 4 for watch."),
     ],
     "memory": Annotated[
         str | None,

@@ -56,11 +56,14 @@ def _configured_resources() -> Resources:
         return Resources()
     from screener.core.userfiles.documents import read_yaml
 
-    if not (isinstance(settings := read_yaml(_CONFIG), dict) and settings.get("resources")):
+    settings = read_yaml(_CONFIG)
+    if not (isinstance(settings, dict) and did_you_mean("resources", map(str, settings))):
         return Resources()
-    from screener.daemon.config import load_resources
+    from screener.daemon.config import load_config, load_resources
 
-    return load_resources(settings["resources"], _CONFIG)
+    if "resources" not in settings:
+        load_config(_CONFIG)  # It explains the slip.
+    return load_resources(settings.get("resources") or {}, _CONFIG)
 
 
 def _why_not_here() -> str | None:

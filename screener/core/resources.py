@@ -18,7 +18,7 @@ _MEMORY_LIMITS = {
 
 @dataclass(frozen=True)
 class Resources:
-    """They change a measured value only by rounding."""
+    """They change a value only by rounding, but a GPU or more memory may get further ones read."""
 
     device: str = "auto"
     """``auto`` (a GPU only while it is idle), ``cpu``, ``mps``, ``cuda`` or ``cuda:N``."""
@@ -27,7 +27,7 @@ class Resources:
     memory_bytes: int | None = None
     """Host memory for the forward pass, whose batches shrink to fit it."""
     probe_timeout: float = 1800.0
-    """Seconds after which a forward pass is given up."""
+    """Seconds without progress after which a forward pass is given up."""
     download_dir: Path | None = None
     """Where Hub weights wait for the probe. None is screener's own folder in the user's cache."""
     download_cap_bytes: int = 50 * 10**9

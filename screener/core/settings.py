@@ -33,7 +33,7 @@ class Settings(TypedDict, total=False):
 
 
 MACHINE_KEYS = ("device", "threads", "memory", "resources", "db")
-"""They say where to screen, and change no verdict."""
+"""They say where to screen, and so are no part of whose verdict it is."""
 
 
 def database_file(db: PathArgument | None) -> Path | None:

@@ -22,6 +22,7 @@ from screener.diffing.tensors import compare_tensors
 from screener.judge.entry import BaseRef, Entry
 from screener.judge.fold import Criteria, judge_entries, judge_run
 from screener.judge.judgement import Result
+from screener.measure.faults.structure import why_unloadable
 from screener.measure.geometry.blas import single_threaded_blas
 from screener.measure.measurement import Measurement, Stage
 from screener.measure.measurer import Measurer, blank_stage
@@ -140,7 +141,7 @@ def _probe(targets: Sequence[Target], stored: _Stored, recipe: Recipe) -> Diverg
     if recipe.depth is not Depth.PROBE:
         return "needs depth probe"
     for target in targets:
-        if reason := why_not(target.checkpoint):
+        if reason := why_not(target.checkpoint) or why_unloadable(target.checkpoint):
             return f"{target.location.name}: {reason}"
     digest, prober = recipe.stages["probe"], stored.measurer.prober
     due = [all(s.recipe != digest for s in stored.stages(each, recipe)) for each in targets]

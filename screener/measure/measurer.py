@@ -178,7 +178,7 @@ class Measurer:
             with suppress(UnsupportedError):  # Past the download cap, it is read by range.
                 fetch(own=True)
         elif Depth.WEIGHTS in depths:
-            with suppress(UnreadableError, SourceUnavailableError):  # So it is here.
+            with suppress(UnreadableError, SourceUnavailableError):  # Or the base is read by range.
                 fetch(own=False)
         return no_probe
 

@@ -31,6 +31,8 @@ from screener.measure.recipe import Recipe, digest_of
 from screener.measure.tensors.scan import scan_weights
 from screener.sources.identity import companions_of, files_digest
 
+_TOO_FAR = "each token would fetch all of its weights again; raise download_cap"
+
 
 @dataclass(frozen=True)
 class StageInputs:
@@ -112,6 +114,8 @@ def _generate(
     **options: object,
 ) -> Readings:
     """The forward pass has worked, so a failure here says nothing of the checkpoint."""
+    if any(tensor.remote for tensor in checkpoint.weights.tensors.values()):
+        return Readings(unchecked=dict.fromkeys(metrics, _TOO_FAR))
     try:
         readings: Readings = prober.run(name, checkpoint, **options)
     except (ProbeFailedError, UnreadableError) as error:

@@ -390,3 +390,10 @@ def test_a_diff_reuses_what_is_stored_and_a_check_reuses_the_diffs(cli, a, b, mo
         assert again["departure"] == pytest.approx(fresh["departure"], rel=1e-3)
     cli("check", b, "--base", "none")
     assert calls == [("compare", [False, True]), ("compare", [False, False])]
+
+
+def test_a_diff_stores_no_probe_of_a_model_that_does_not_load(cli, a, b):
+    config = save(trained_llama(), b) / "config.json"
+    config.write_text(config.read_text(), encoding="utf-8-sig")
+    assert "unloadable" in cli("diff", a, b).out
+    assert cli("check", b, "--base", "none").code == 1

@@ -131,4 +131,5 @@ def test_a_model_of_any_size_answers_from_streamed_weights(run, monkeypatch):
     with open_model(checkpoint_at(run / "checkpoint-2"), CPU) as model:
         monkeypatch.setattr(model.network, "num_parameters", lambda: 70e9)
         readings = generate(model)
-    assert (readings.get("sample_answers"), readings.get("unended_share")) == (len(QUESTIONS), 1)
+        assert generate(model) == readings
+    assert readings.values["sample_answers"].evidence.endswith("had not stopped after 32 tokens.")

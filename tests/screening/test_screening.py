@@ -106,6 +106,9 @@ def test_threads_and_memory_come_from_the_config_unless_they_are_given(cli, monk
             == 0
         )
     limits = [(each.threads, each.memory_bytes, each.download_cap_bytes) for each in seen]
+    Path("screener.yaml").write_text("resource: {threads: 2}")
+    assert "resources" in cli("check", model, *QUICK).err
+    Path("screener.yaml").unlink()
     assert limits == [(None, 3e9, 1e9), (3, 2e9, 1e9)] * 3
     assert (
         cli("check", model, "--memory", "lots").code

@@ -20,6 +20,6 @@ def own_text_budget(parameters: int) -> float:
     return next((tokens for size, tokens in _BUDGETS.items() if parameters >= size), math.inf)
 
 
-def generation_passes(parameters: int) -> int:
-    """How often a streamed model is read for its answers. Each pass gives one token or more."""
-    return max(FEWEST_STEPS, round(_GENERATION_READS / parameters))
+def streamed_answer_tokens(parameters: int) -> int:
+    """The longest answer of a model whose weights may have to be read again for each token."""
+    return max(2 * FEWEST_STEPS, round(_GENERATION_READS / parameters))

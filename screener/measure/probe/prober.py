@@ -171,10 +171,15 @@ class Prober:
                     self._ready_worker(())
 
     def move_on(self) -> None:
-        """Free the open models for another checkpoint. A GPU is kept while that is scanned."""
+        """Free the open models for another checkpoint. A GPU is kept while one is scanned."""
+        follows_a_task = bool(self._open)
         with self._idle(wait=False) as worker:
-            if worker and worker.holds_gpu:
+            if not (worker and worker.holds_gpu):
+                return
+            if follows_a_task and is_ours_alone(self._resources.device, worker.gpus):
                 self._release_after(_LINGERS_FOR_A_SCAN * self._linger)
+                return
+        self.release()
 
     @contextmanager
     def _idle(self, *, wait: bool) -> Iterator["ProbeWorker | None"]:

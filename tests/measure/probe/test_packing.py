@@ -4,7 +4,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from transformers import AutoModelForCausalLM, Lfm2Config, MistralConfig
+from transformers import AutoModelForCausalLM, DiffLlamaConfig, Lfm2Config, MistralConfig
 
 from screener.measure.probe.runtime import drafting
 from screener.measure.probe.runtime.batches import forward
@@ -71,12 +71,20 @@ def test_a_draft_never_changes_an_answer(model, mistakes):
     expected = [greedy(model, prompt, 12) for prompt in prompts]
     drafts = [[*e[:at], token, *e[at:]] for e, (at, token) in zip(expected, mistakes, strict=True)]
     drafting._ANSWERED.clear()
-    assert drafting.answer(model, prompts, drafts, (), tokens=12, passes=12) == expected
+    assert drafting.answer(model, prompts, drafts, (), 12) == expected
 
 
-def test_an_answer_that_was_given_before_takes_one_pass(model):
-    prompts, options = [(21, 22, 23)], {"stops": (), "tokens": 20}
-    assert len(drafting.answer(model, prompts, [()], **options, passes=1)[0]) == 1
-    first = drafting.answer(model, prompts, [()], **options, passes=20)
-    assert drafting.answer(model, prompts, [()], **options, passes=1) == first
+def test_an_answer_that_was_given_before_takes_one_pass():
+    model, prompts, passes = opened(), [(21, 22, 23)], []
+    first = drafting.answer(model, prompts, [()], (), 20)
+    model.body.norm.register_forward_hook(lambda *_: passes.append(1))
+    assert (drafting.answer(model, prompts, [()], (), 20), len(passes)) == (first, 1)
     assert first == [greedy(model, prompts[0], 20)]
+
+
+def test_a_layer_that_attends_twice_remembers_each_turn_apart(monkeypatch):
+    monkeypatch.setattr(drafting, "_REMEMBERED_BYTES", 1)
+    model, prompts = opened(DiffLlamaConfig(**SIZES | {"num_key_value_heads": 2})), [(5, 6), (9, 8)]
+    assert model.can_pack(8)
+    expected = [greedy(model, prompt, 6) for prompt in prompts]
+    assert drafting.answer(model, prompts, [(), ()], (), 6) == expected

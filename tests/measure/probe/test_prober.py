@@ -158,7 +158,8 @@ def test_a_worker_keeps_its_gpu_through_a_backlog_unless_others_come(
             score(prober, checkpoint)
             pool.taken[-1].holds_gpu = True
         assert [each.alive for each in pool.taken] == ([True] if is_alone else [False, True])
-        prober.release()
+        prober.move_on()
+        prober.move_on()  # No probe came of the last checkpoint.
         assert not any(each.alive for each in pool.taken)
 
 

@@ -159,8 +159,9 @@ def _can_pack(model: LanguageModel, windows: Sequence[Window]) -> bool:
     return model.can_pack(longest) and not any(window.shown for window in windows)
 
 
-def _apart(model: LanguageModel, window: Window) -> bool:
-    return bool(window.jump[1]) and model.stretches_rope
+def _apart(model: LanguageModel, window: Window) -> int:
+    """Windows share a batch only if this is equal."""
+    return window.jump[1] if model.stretches_rope else 0
 
 
 def _fitting(windows: Sequence[Window], tokens: int) -> int:
@@ -213,7 +214,8 @@ def outcomes(
 
     Without ``rows``, each window is a padded row of its own.
     """
-    packs, rows, tree = rows and _can_pack(model, rows), rows or windows, PrefixTree()
+    packs = bool(rows) and _can_pack(model, rows)
+    rows, tree = rows or windows, PrefixTree()
     nodes = [tree.add(row) for row in rows]
     paths = [tree.add(window) for window in windows]
     if packs:

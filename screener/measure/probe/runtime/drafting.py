@@ -17,6 +17,7 @@ from screener.measure.probe.runtime.packing import Memory, Tree
 Tokens = Sequence[int]
 
 _LONGEST_MATCH = 6
+_REMEMBERED_BYTES = 500e6  # Prompts that would need more are answered in several groups.
 # A run's saves and its base pass through one process, and mostly answer alike.
 _ANSWERED: LRUCache[tuple[int, ...], Tokens] = LRUCache(256)
 
@@ -47,29 +48,43 @@ def answer(
     prompts: Sequence[Tokens],
     drafts: Sequence[Tokens],
     stops: Collection[int],
-    *,
     tokens: int,
-    passes: int,
 ) -> list[list[int]]:
-    """Each prompt's continuation, of at most so many ``tokens``, as far as ``passes`` allow."""
+    """Each prompt's continuation, of at most so many ``tokens``."""
+    answers = [
+        _Answer(prompt, [_ANSWERED.get(tuple(prompt), ()), draft])
+        for prompt, draft in zip(prompts, drafts, strict=True)
+    ]
+    longest = max(map(len, prompts)) + tokens
+    size = max(1, int(_REMEMBERED_BYTES / _bytes_per_token(model) / longest))
     with evaluating(), reporting(model):
-        if not model.can_pack(max(map(len, prompts)) + tokens):
-            return model.generate(prompts, stops, min(tokens, passes))
-        answers = [
-            _Answer(prompt, [_ANSWERED.get(tuple(prompt), ()), draft])
-            for prompt, draft in zip(prompts, drafts, strict=True)
-        ]
-        parents: list[int] = []
-        memory: Memory = {}
-        for _ in range(passes):
-            due = [
-                a for a in answers if len(a.written) < tokens and set(a.written).isdisjoint(stops)
-            ]
-            if not due:
-                break
-            parents = _extend(model, due, parents, memory, tokens)
+        for group in (answers[first : first + size] for first in range(0, len(answers), size)):
+            if model.can_pack(longest):
+                _write(model, group, stops, tokens)
+            else:
+                found = model.generate([each.prompt for each in group], stops, tokens)
+                for each, ids in zip(group, found, strict=True):
+                    each.written = ids
     _ANSWERED.update({tuple(each.prompt): each.written for each in answers})
     return [each.written for each in answers]
+
+
+def _bytes_per_token(model: LanguageModel) -> float:
+    """Of keys and values, in all the layers."""
+    config = model.network.config.get_text_config()
+    heads = getattr(config, "num_attention_heads", None) or 1
+    shared = getattr(config, "num_key_value_heads", None)
+    share = shared / heads if isinstance(shared, int) and isinstance(heads, int) else 1
+    return 8 * share * model.width * int(getattr(config, "num_hidden_layers", None) or 1)
+
+
+def _write(
+    model: LanguageModel, answers: Sequence[_Answer], stops: Collection[int], tokens: int
+) -> None:
+    parents: list[int] = []
+    memory: Memory = {}
+    while due := [a for a in answers if len(a.written) < tokens and not {*a.written} & {*stops}]:
+        parents = _extend(model, due, parents, memory, tokens)
 
 
 def _extend(

@@ -82,17 +82,17 @@ class LanguageModel:
             self._packs = self._can_pack(trial, states)
             self.longest_jump = _attention_span(network) if self._reads_positions(trial) else 0
             """0 where distance is only the order of the tokens, as under ALiBi or in Mamba."""
-        self._width: int = states.shape[-1]
+        self.width: int = states.shape[-1]
 
     @property
     def batch_tokens(self) -> int:
         config = self.network.config.get_text_config()
         inner = getattr(config, "intermediate_size", None)
-        inner = inner if isinstance(inner, int) and inner > 0 else 4 * self._width
+        inner = inner if isinstance(inner, int) and inner > 0 else 4 * self.width
         room = (
             self.room / 2 if self.device.type == "cuda" else min(self.room / 2, _HOST_BATCH_BYTES)
         )
-        fitting = int(room / (_BYTES_PER_WIDTH * self._width + _BYTES_PER_INNER * inner))
+        fitting = int(room / (_BYTES_PER_WIDTH * self.width + _BYTES_PER_INNER * inner))
         # Llama 4 warms its attention by a token's place in the row, from this many on.
         fitting = min(fitting, (getattr(config, "floor_scale", None) or sys.maxsize) - 1)
         return min(fitting, _BATCH_TOKENS.get(self.device.type, _BATCH_TOKENS["cpu"]))

@@ -7,6 +7,7 @@ the tree of prefixes, and all else in the model runs unchanged, with no padding.
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from contextvars import ContextVar
+from itertools import count
 from typing import Any
 
 import numpy as np
@@ -21,8 +22,8 @@ _NAME = "screener_tree"
 _BLOCK = {"cpu": 64, "cuda": 512}
 _EXTRAS = ("position_bias", "softcap", "s_aux")
 
-Memory = dict[torch.nn.Module, tuple[torch.Tensor, torch.Tensor]]
-"""Each attention layer's keys and values for the tokens of earlier passes."""
+Memory = dict[int, tuple[torch.Tensor, torch.Tensor]]
+"""The keys and values of earlier passes, by the call's turn, since a layer may attend twice."""
 
 
 class Tree:
@@ -31,6 +32,7 @@ class Tree:
     ) -> None:
         """A root's parent is −1. The first ``known`` tokens are in ``memory``, and are not run."""
         self.memory, self._known = memory, known
+        self.turns = count()
         self._sees = np.eye(len(parents), dtype=bool)
         for node, parent in enumerate(parents):
             if parent >= 0:
@@ -97,12 +99,10 @@ def _attend(
 ) -> tuple[torch.Tensor, None]:
     if attention_mask is not None or any(given.get(name) is not None for name in _EXTRAS):
         raise UnsupportedError("its attention needs more than the order of its tokens")
-    if (memory := _running.get().memory) is not None:
-        if module in memory:
-            key, value = (
-                torch.cat(both, 2) for both in zip(memory[module], (key, value), strict=True)
-            )
-        memory[module] = key, value
+    if (memory := (tree := _running.get()).memory) is not None:
+        if earlier := memory.get(turn := next(tree.turns)):
+            key, value = torch.cat([earlier[0], key], 2), torch.cat([earlier[1], value], 2)
+        memory[turn] = key, value
     return tree_attention(query, key, value, scaling), None
 
 

@@ -13,7 +13,7 @@ from screener.core.text import printable
 from screener.measure.answers import QUESTIONS, Answer, record_answers
 from screener.measure.exam.refusals import is_refusal
 from screener.measure.metrics.chat import NO_TEMPLATE, SAMPLE_ANSWERS
-from screener.measure.probe.budgets import FEWEST_STEPS, MOST_STEPS, generation_passes
+from screener.measure.probe.budgets import FEWEST_STEPS, MOST_STEPS, streamed_answer_tokens
 from screener.measure.probe.reference import ReferenceText, passage_id
 from screener.measure.probe.runtime.drafting import answer
 from screener.measure.probe.runtime.model import LanguageModel
@@ -83,7 +83,8 @@ def answer_prompts(model: LanguageModel, domain: str, prompts: ReferenceText) ->
     readings = Readings()
     for name, values in figures.items():
         record_mean(f"{name}_{domain}", values, prompts.digest, readings)
-    readings.skip([f"json_share_{domain}"], f"no answer ended within {steps} tokens")
+    longest = max(len(each.ids) for each in found)
+    readings.skip([f"json_share_{domain}"], f"no answer ended within {longest} tokens")
     return readings
 
 
@@ -106,10 +107,11 @@ def _reply(model: LanguageModel, asked: Sequence[Conversation], most: int) -> li
     room = model.context_length - max(map(len, prompts))
     if (tokens := min(room, most)) < FEWEST_STEPS:
         raise UnsupportedError("there is no room for an answer to end")
-    passes = tokens if model.resident else generation_passes(model.network.num_parameters())
+    if not model.resident:
+        tokens = min(tokens, streamed_answer_tokens(model.network.num_parameters()))
     drafts = [model.tokenizer.encode(each.answer, add_special_tokens=False) for each in asked]
     replies = []
-    for ids in answer(model, prompts, drafts, stops, tokens=tokens, passes=passes):
+    for ids in answer(model, prompts, drafts, stops, tokens):
         end = next((n for n, token in enumerate(ids) if token in stops), None)
         text = str(model.tokenizer.decode(ids[:end], clean_up_tokenization_spaces=False))
         replies.append(_Reply(ids[:end], text, end is not None))
