@@ -67,7 +67,7 @@ def test_bash_completes_commands_options_and_values():
     *words, paths, registered = done.stdout.splitlines()
     rule = (
         "collapse_loss_ratio collapse_ratio collapsed collapsed_context_gain "
-        "collapsed_dispersion collapsed_in_training"
+        "collapsed_dispersion collapsed_in_training collapsed_loss_rise"
     )
     assert words == ["check", "--tensorboard", "weights", rule]
     assert (paths, "-o default" in registered) == ("", True)  # So bash offers the files.

@@ -15,7 +15,7 @@ _METRIC = "slice_correlation"
 # If all the slices are alike, so are these. A fused gate and up projection needs quarters.
 _PARTS = (2, 3, 4)
 _LAYERS, _MOST_MATRICES, _ROWS = 3, 24, 16
-_FEWEST_VALUES = 128
+_FEWEST_VALUES, _ENOUGH_VALUES, _FEWEST_ROWS = 128, 1 << 16, 4
 
 
 def record_slice_correlation(tensors: Mapping[str, Tensor], readings: Readings) -> None:
@@ -42,7 +42,9 @@ def record_slice_correlation(tensors: Mapping[str, Tensor], readings: Readings) 
 
 def _correlations(matrix: Tensor) -> Iterator[float]:
     """Between the first two of so many equal slices, down the matrix and across it."""
-    (height, width), rows = matrix.shape, min(_ROWS, matrix.shape[0] // max(_PARTS))
+    height, width = matrix.shape
+    # These rows cross a network twice, so fewer are read where they are long.
+    rows = min(_ROWS, height // max(_PARTS), max(_FEWEST_ROWS, _ENOUGH_VALUES // (width or 1)))
     if rows * width < _FEWEST_VALUES * max(_PARTS):
         return
     starts = [0, *(height // parts for parts in _PARTS if height % parts == 0)]
