@@ -1,6 +1,6 @@
 """A checkpoint once its headers have been read, whatever its format."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -38,13 +38,15 @@ class WeightSet:
     config: Mapping[str, Any] = field(default_factory=dict)
     """What the weights file itself says of the model, under transformers' config keys."""
     config_prevails: bool = False
-    """True if ``config`` comes from the trainer's own settings and overrides any config.json."""
+    """True if ``config`` comes from ``arguments``, and overrides any config.json."""
     arguments: Mapping[Any, Any] = field(default_factory=dict)
-    """The trainer's settings, if it saves them with the weights."""
+    """The trainer's or the converter's settings, if it saves them with the weights."""
     unmapped: str = ""
     """Why a trainer's tensors could not be given transformers' names, and so cannot be run."""
     vocabulary: Vocabulary | None = None
     """Set if the weights file has a vocabulary inside it, as GGUF does."""
+    tokenizer_files: Callable[[], Mapping[str, bytes]] | None = None
+    """Gives files from which transformers can load that vocabulary's tokenizer."""
     step: int | None = None
     adapter: Adapter | None = None
     truncated: Mapping[str, str] = field(default_factory=dict)

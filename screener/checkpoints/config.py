@@ -47,6 +47,12 @@ def size(config: Config, key: str) -> int | None:
     return None
 
 
+def prediction_layers(config: Config) -> range:
+    """The numbers of the layers that only draft further tokens. They follow the model's own."""
+    count = size(config, "num_hidden_layers") or 0
+    return range(count, count + (size(config, "num_nextn_predict_layers") or 0))
+
+
 def model_type(config: Config) -> str:
     return str(config.get("model_type") or "")
 

@@ -1,6 +1,7 @@
 """Gives stored tensors the names and arrangement that transformers expects."""
 
 import re
+from collections import defaultdict
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import takewhile
@@ -15,7 +16,8 @@ from screener.checkpoints.dequantization import can_expand, expand, quantization
 from screener.checkpoints.dialects.table import LLAMA
 from screener.checkpoints.dialects.translation import translate
 from screener.checkpoints.formats.peft import apply_adapter
-from screener.checkpoints.formats.views import View, transposed
+from screener.checkpoints.formats.rearranged import Interleaved, Transposed
+from screener.checkpoints.formats.views import View
 from screener.checkpoints.matrices import unwrapped
 from screener.checkpoints.tensor import Tensor
 from screener.core.errors import UnsupportedError
@@ -25,6 +27,7 @@ from screener.sources.files import Span
 # DistributedDataParallel, PEFT and TRL's value-head model put these before every name.
 _LEADING_WRAPPERS = ("module.", "base_model.model.", "pretrained_model.")
 _HEADS = ("lm_head", "embed_out")
+_ONE_EXPERT = re.compile(r"(.*\.experts)\.(\d{1,4})\.(gate|up|down)_proj\.weight")
 _NANOGPT_LINEAR = re.compile(r".*\.(c_attn|c_proj|c_fc)\.weight")
 
 
@@ -42,6 +45,8 @@ def convert(checkpoint: Checkpoint) -> Conversion:
     overrides: dict[str, Any] = {}
     if source and source is checkpoint.embeddings.output:
         overrides["tie_word_embeddings"] = True
+    if model_type(checkpoint.config).startswith("llama4"):
+        tensors = _with_fused_experts(tensors)
     if weights.loads_by_name and not weights.adapter:
         return Conversion(tensors, overrides)
 
@@ -105,7 +110,7 @@ def _under(tensors: dict[str, Tensor], path: list[str]) -> dict[str, Tensor]:
 
 
 def _is_llama_dialect(tensors: Mapping[str, Tensor]) -> bool:
-    return "tok_embeddings.weight" in tensors or "token_embd.weight" in tensors
+    return "tok_embeddings.weight" in tensors
 
 
 def _from_llama_dialect(tensors: Mapping[str, Tensor], config: Config) -> dict[str, Tensor]:
@@ -117,12 +122,29 @@ def _from_llama_dialect(tensors: Mapping[str, Tensor], config: Config) -> dict[s
     return translate(tensors, LLAMA, config)
 
 
+def _with_fused_experts(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+    """Quantizers give each of Llama 4's experts its own layers. Its class wants them stacked."""
+    fused, experts = dict(tensors), defaultdict[str, dict[tuple[int, bool], Tensor]](dict)
+    for found in filter(None, map(_ONE_EXPERT.fullmatch, tensors)):
+        block, number, part = found.groups()
+        stack = f"{block}.{'down' if part == 'down' else 'gate_up'}_proj"
+        experts[stack][int(number), part == "up"] = fused.pop(found[0])
+    for name, by_place in experts.items():
+        parts, count = [by_place[place] for place in sorted(by_place)], max(by_place)[0] + 1
+        shape = (count, len(parts) // count * parts[0].shape[0], *parts[0].shape[1:])
+        try:
+            fused[name] = Transposed(Interleaved(parts, parts[0].size, shape))
+        except ValueError as error:
+            raise UnsupportedError(f"the experts in {name} cannot be stacked") from error
+    return fused
+
+
 def _from_nanogpt(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     """GPT-2's names, but with transposed matrices, and with no biases unless they were chosen."""
     translated = dict(tensors)
     for name, tensor in tensors.items():
         if _NANOGPT_LINEAR.fullmatch(name):
-            translated[name] = transposed(tensor)
+            translated[name] = Transposed(tensor)
         if _NANOGPT_LINEAR.fullmatch(name) or re.search(r"\.ln_\w\.weight$", name):
             translated.setdefault(name.removesuffix("weight") + "bias", _ZeroBias(tensor))
     return translated

@@ -112,7 +112,9 @@ def _model_settings(checkpoint: Checkpoint) -> dict[str, Any]:
         found["tie_word_embeddings"] = tied
     # The config inside a weights file is partial, so defaults apply only to a config.json.
     if checkpoint.config_folder:
-        found = {**ASSUMED.get(configs.model_type(text), {}), **found, **dict(_rotary(text))}
+        found = {**ASSUMED.get(configs.model_type(text), {}), **found}
+    if checkpoint.config_folder or "rope_parameters" in text:
+        found |= dict(_rotary(text))
     return found
 
 

@@ -6,6 +6,8 @@ from dataclasses import dataclass
 from functools import cache, cached_property
 
 from screener.checkpoints.checkpoint import Checkpoint
+from screener.checkpoints.config import Config
+from screener.checkpoints.dequantization import quantization
 from screener.checkpoints.documents import places, read_object
 from screener.checkpoints.layouts import open_weights
 from screener.checkpoints.matrices import find_embeddings
@@ -106,7 +108,7 @@ def open_checkpoint(
     weights = open_weights(folder, file, base)
     holders = () if weights.config_prevails else places(folder, base)
     config_folder = next((f for f in holders if _CONFIG in f.files), None)
-    config = read_object(config_folder, _CONFIG) if config_folder else weights.config
+    config = _read_config(config_folder) if config_folder else weights.config
     tokenizer_folder = next(filter(has_tokenizer, places(folder, base)), None)
 
     vocabulary, no_vocabulary, damage = weights.vocabulary, "", ""
@@ -132,3 +134,12 @@ def open_checkpoint(
         step=progress.step if weights.step is None else weights.step,
         tokenizer_damage=damage,
     )
+
+
+def _read_config(folder: Folder) -> Config:
+    """Many of NVIDIA's repos declare their quantization only in a file of its own."""
+    config = read_object(folder, _CONFIG)
+    stated = read_object(folder, "hf_quant_config.json")
+    if stated and not quantization(config):
+        return config | {"quantization_config": stated.get("quantization") or stated}
+    return config

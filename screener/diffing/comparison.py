@@ -5,9 +5,8 @@ import os
 from collections.abc import Sequence
 from contextlib import ExitStack, closing, suppress
 from dataclasses import dataclass, replace
-from typing import Any, cast
+from typing import cast
 
-from screener.checkpoints.checkpoint import Checkpoint
 from screener.checkpoints.model_settings import differences, read_model_settings
 from screener.checkpoints.opening import Target
 from screener.core.depth import Depth
@@ -95,7 +94,7 @@ def compare(a: str, b: str, settings: Settings, measurer: Measurer | None = None
         divergence = _probe(targets, stored, recipe)
         measured = [stored.measure(target, recipe) for target in targets]
         before, after = _judge(targets, measured, stored, plan)
-        changed = differences(*map(_settings, checkpoints))
+        changed = differences(*map(read_model_settings, checkpoints))
 
     if isinstance(divergence, str):
         unchecked["The predictions"], kl, agreement = divergence, None, None
@@ -178,10 +177,3 @@ def _judge(
     [(b, _)] = closer.take(b, BaseRef(a.location.name))
     [after] = judge_run([b], criteria, base)
     return judge_run([a], Criteria(criteria.policy))[0], after
-
-
-def _settings(checkpoint: Checkpoint) -> dict[str, Any]:
-    """llama.cpp goes by a GGUF file's own settings, whatever config lies beside it."""
-    if checkpoint.weights.layout == "gguf":
-        checkpoint = replace(checkpoint, config=checkpoint.weights.config, config_folder=None)
-    return read_model_settings(checkpoint)

@@ -61,7 +61,7 @@ TOKENIZERS = re.compile(
     r"|vocab\.(json|txt)|tekken\.json|.*\.tiktoken"
 )
 SIDE_FILES = re.compile(
-    r"(generation|tokenizer|quantize|quant)_config\.json|(added_tokens|special_tokens_map)\.json"
+    r"(generation|tokenizer|quantize|(hf_)?quant)_config\.json|(added_tokens|special_tokens_map)\.json"
     r"|merges\.txt|chat_template\.(jinja|json)|((video_)?pre)?processor_config\.json"
     r"|(run_config|model_config|hyperparameters)\.yaml|(fsdp_config|lora_train_meta)\.json"
 )

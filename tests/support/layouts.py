@@ -175,6 +175,7 @@ def _add_tokenizer(writer, tokenizer):
     ids, special = range(len(tokenizer)), tokenizer.all_special_ids
     merges = json.loads(tokenizer.backend_tokenizer.to_str())["model"]["merges"]
     writer.add_tokenizer_model("gpt2")
+    writer.add_tokenizer_pre("gpt-2")
     writer.add_token_list(tokenizer.convert_ids_to_tokens(list(ids)))
     writer.add_token_types([TokenType.CONTROL if i in special else TokenType.NORMAL for i in ids])
     writer.add_token_merges([" ".join(pair) for pair in merges])

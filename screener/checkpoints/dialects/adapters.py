@@ -12,7 +12,8 @@ from screener.checkpoints.dialects.table import DIALECTS
 from screener.checkpoints.dialects.translation import translate
 from screener.checkpoints.documents import read_object, read_yaml
 from screener.checkpoints.formats.mlx import unstack_experts
-from screener.checkpoints.formats.views import View, transposed
+from screener.checkpoints.formats.rearranged import Transposed
+from screener.checkpoints.formats.views import View
 from screener.checkpoints.tensor import Tensor
 from screener.core.errors import UnsupportedError
 from screener.sources.files import Folder
@@ -29,7 +30,7 @@ def from_mlx(own: WeightSet, folder: Folder) -> tuple[WeightSet, Config]:
         if _MLX_EMBEDDING.fullmatch(module.rpartition(".")[2]):
             role = {"lora_a": "lora_b", "lora_b": "lora_a"}.get(role, role)
         elif role.startswith("lora_") and len(tensor.shape) == 2 and name in own.tensors:
-            tensor = transposed(tensor)  # Experts' factors already have PEFT's orientation.
+            tensor = Transposed(tensor)  # Experts' factors already have PEFT's orientation.
         tensors[f"{module}.{_MLX_ROLES.get(role, role)}"] = tensor
     stated = read_object(folder, "adapter_config.json").get("lora_parameters")
     scale = stated.get("scale") if isinstance(stated, dict) else None

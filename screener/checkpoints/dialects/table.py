@@ -25,30 +25,30 @@ _SPARSE = ("mixtral", "qwen3_moe")
 
 LLAMA = Dialect(
     (*_DENSE, "qwen3_moe"),
-    {"tok_embeddings token_embd": _INPUT, "norm output_norm": _NORM, "output lm_head": _HEAD},
-    "layers|blk",
+    {"tok_embeddings": _INPUT, "norm": _NORM, "output lm_head": _HEAD},
+    "layers",
     {
-        "attention.wq attn.q_proj attn_q attention.qkv_linear.wq": _Q,
-        "attention.wk attn.k_proj attn_k attention.qkv_linear.wk": _K,
-        "attention.wv attn.v_proj attn_v attention.qkv_linear.wv": _V,
+        "attention.wq attn.q_proj attention.qkv_linear.wq": _Q,
+        "attention.wk attn.k_proj attention.qkv_linear.wk": _K,
+        "attention.wv attn.v_proj attention.qkv_linear.wv": _V,
         "attention.qkv_linear.wqkv": (qkv_by_group, _Q, _K, _V),
-        "attention.wo attn.output_proj attn_output": _O,
-        "attention.q_norm attn.q_norm attn_q_norm": _Q_NORM,
-        "attention.k_norm attn.k_norm attn_k_norm": _K_NORM,
-        "feed_forward.w1 mlp.w1 ffn_gate": _GATE,
-        "feed_forward.w2 mlp.w2 ffn_down": _DOWN,
-        "feed_forward.w3 mlp.w3 ffn_up": _UP,
+        "attention.wo attn.output_proj": _O,
+        "attention.q_norm attn.q_norm": _Q_NORM,
+        "attention.k_norm attn.k_norm": _K_NORM,
+        "feed_forward.w1 mlp.w1": _GATE,
+        "feed_forward.w2 mlp.w2": _DOWN,
+        "feed_forward.w3 mlp.w3": _UP,
         "feed_forward.w13": (gate_and_up, _GATE, _UP),
         "feed_forward.router.gate": _ROUTER,
         "feed_forward.routed_experts.w13": (gate_and_up, _EXPERT_GATE, _EXPERT_UP),
         "feed_forward.routed_experts.w2": _EXPERT_DOWN,
-        "attention_norm sa_norm attn_norm": _FIRST_NORM,
+        "attention_norm sa_norm": _FIRST_NORM,
         "ffn_norm mlp_norm": _SECOND_NORM,
     },
     interleaved=("llama", "mistral"),
-    ignored=r"rope\.freqs|rope_freqs\.weight|freqs_cis|ema\..*",
+    ignored=r"rope\.freqs|freqs_cis|ema\..*",
 )
-"""The names that Meta, Mistral, torchtune, GGUF and torchtitan use."""
+"""The names that Meta, Mistral, torchtune and torchtitan use."""
 
 _MEGATRON = Dialect(
     (*_DENSE, *_SPARSE),

@@ -4,35 +4,42 @@ The gguf package's reader needs a local file and takes seconds over a vocabulary
 parsed here. The package gives the block sizes and decodes the blocks.
 """
 
-import functools
 import math
 import struct
-from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import cache, partial
 from typing import Any
 
 import numpy as np
 from gguf.constants import GGML_QUANT_SIZES, GGMLQuantizationType
 from gguf.quants import dequantize
-from numpy.typing import NDArray
 
 from screener.checkpoints.checkpoint import WeightSet
+from screener.checkpoints.dialects.gguf_config import basic_config, whole_config
+from screener.checkpoints.dialects.gguf_tensors import ARCHITECTURES, from_gguf
 from screener.checkpoints.documents import MAX_TEXT_BYTES
 from screener.checkpoints.formats import limits
+from screener.checkpoints.formats.codes import (
+    FP4_VALUES,
+    Array,
+    Quantized,
+    as_floats,
+    look_up,
+    scale,
+)
 from screener.checkpoints.formats.headers import (
     TruncatedError,
     first_bytes,
-    settings_from,
     truncation,
 )
 from screener.checkpoints.formats.limits import damaged
 from screener.checkpoints.formats.shards import read_series
 from screener.checkpoints.formats.stored import TYPE_NAMES, StoredTensor
-from screener.checkpoints.formats.views import DecodedView
 from screener.checkpoints.tensor import Tensor
 from screener.checkpoints.tokenizers.embedded import gguf_vocabulary
+from screener.checkpoints.tokenizers.rebuilding import tokenizer_files
 from screener.core.errors import UnsupportedError
-from screener.sources.files import File, Folder, Span
+from screener.sources.files import File, Folder
 
 _MAGIC = b"GGUF"
 _NUMBERS = {
@@ -51,27 +58,6 @@ _NUMBERS = {
 _STRING, _ARRAY = 8, 9
 _DEFAULT_ALIGNMENT = 32
 LAYOUT = "gguf"
-_DECODED_AT_ONCE = 1 << 18  # The library takes up to 18 bytes for each value that it decodes.
-_CONFIG_KEYS = {
-    "embedding_length": "hidden_size",
-    "block_count": "num_hidden_layers",
-    "feed_forward_length": "intermediate_size",
-    "context_length": "max_position_embeddings",
-    "attention.head_count": "num_attention_heads",
-    "attention.head_count_kv": "num_key_value_heads",
-    "attention.key_length": "head_dim",
-    "attention.layer_norm_rms_epsilon": "rms_norm_eps",
-    "rope.freq_base": "rope_theta",
-}
-_TOKEN_KEYS = {"bos": "bos_token_id", "eos": "eos_token_id", "padding": "pad_token_id"}
-_MODEL_TYPES = {
-    "gptneox": "gpt_neox",
-    "gemma3": "gemma3_text",
-    "qwen2moe": "qwen2_moe",
-    "qwen3moe": "qwen3_moe",
-    "gpt-oss": "gpt_oss",
-    "command-r": "cohere",
-}
 
 
 @dataclass(frozen=True)
@@ -162,32 +148,28 @@ class _Cursor:
         )
 
 
-class _QuantizedTensor(DecodedView):
-    def __init__(self, blocks: Tensor, shape: tuple[int, ...], kind: GGMLQuantizationType) -> None:
-        super().__init__(blocks.name, blocks)
-        self.shape, self.dtype, self.is_float = shape, kind.name, True
-        self._kind, (self.block_size, self._block_bytes) = kind, GGML_QUANT_SIZES[kind]
-
-    def decode(self, blocks: Sequence[Span]) -> Iterator[NDArray[Any]]:
-        length, width = self.block_size, self._block_bytes
-        step = _DECODED_AT_ONCE // length
-        for data in self.inner.read_spans([(a * width, b * width) for a, b in blocks]):
-            values = np.empty(len(data) // width * length, np.float32)
-            for first in range(0, len(data) // width, step):
-                part = dequantize(data[first * width : (first + step) * width], self._kind)
-                values[first * length : (first + step) * length] = part
-            yield values
-
-
 def read_gguf(folder: Folder, name: str) -> WeightSet:
+    """llama.cpp goes by the file's own settings, whatever config lies beside it."""
     weights = read_series(folder, name, _read_split)
-    config = dict(weights.config)
-    if (embed := weights.tensors.get("token_embd.weight")) and len(embed.shape) == 2:
-        config["vocab_size"] = embed.shape[0]
-    if "output.weight" in weights.tensors or not weights.is_incomplete:
+    metadata, tensors, sizes = weights.arguments, weights.tensors, dict[str, Any]()
+    if (embed := tensors.get("token_embd.weight")) and len(embed.shape) == 2:
+        sizes["vocab_size"] = embed.shape[0]
+    if "output.weight" in tensors or not weights.is_incomplete:
         # llama.cpp falls back on the input matrix when no head is stored.
-        config["tie_word_embeddings"] = "output.weight" not in weights.tensors
-    return replace(weights, config=config)
+        sizes["tie_word_embeddings"] = "output.weight" not in tensors
+    weights = replace(weights, config=basic_config(metadata) | sizes, config_prevails=True)
+    try:
+        if (architecture := metadata.get("general.architecture")) not in ARCHITECTURES:
+            known = ", ".join(ARCHITECTURES)
+            raise UnsupportedError(f"screener runs {known} files, and not {architecture!s:.40}")
+        config = whole_config(metadata, tensors) | sizes
+        return replace(weights, config=config, tensors=from_gguf(tensors, architecture, config))
+    except UnsupportedError as error:
+        reason = str(error)
+    except (LookupError, TypeError, ValueError, ArithmeticError) as error:
+        reason = f"its settings or tensors are not as expected ({error!r:.100})"
+    advice = "probe the model that it was converted from"
+    return replace(weights, unmapped=f"this GGUF cannot be run: {reason}; {advice}")
 
 
 def _read_split(file: File) -> WeightSet:
@@ -201,12 +183,16 @@ def _read_split(file: File) -> WeightSet:
     end = max((stored.end for _, stored in placed), default=data_start)
     if data_start + sum(stored.end - stored.offset for _, stored in placed) > end:
         raise damaged(file.name, "its tensors overlap")
+    vocabulary = gguf_vocabulary(metadata)
     return WeightSet(
         LAYOUT,
         {tensor.name: tensor for tensor, stored in placed if stored.end <= file.size},
         (file,),
-        config=_config(metadata),
-        vocabulary=gguf_vocabulary(metadata),
+        arguments=metadata,
+        vocabulary=vocabulary,
+        tokenizer_files=cache(partial(tokenizer_files, metadata, vocabulary))
+        if vocabulary
+        else None,
         truncated=truncation(file, end) if placed else {},
     )
 
@@ -225,25 +211,22 @@ def _tensor(file: File, data_start: int, entry: _TensorInfo) -> tuple[Tensor, St
         raise damaged(file.name, f"the rows of {name} are not whole {kind.name} blocks")
     blocks = StoredTensor(name, (math.prod(shape) // length * width,), "uint8", file, offset)
     blocks.unpacked_size = math.prod(shape)
-    return _QuantizedTensor(blocks, shape, kind) if _can_decode(kind) else blocks, blocks
+    if not _can_decode(kind):
+        return blocks, blocks
+    decode = _mxfp4 if kind.name == "MXFP4" else lambda data: dequantize(data.ravel(), kind)
+    return Quantized(name, shape, kind.name, length, [(blocks, width)], decode), blocks
 
 
-@functools.cache
+def _mxfp4(blocks: Array) -> Array:
+    """An exponent, and bytes whose low halves come before their high ones. The package is slow."""
+    codes = np.concatenate([blocks[:, 1:] & 15, blocks[:, 1:] >> 4], axis=1)
+    return scale(look_up(FP4_VALUES, codes), as_floats(blocks[:, :1]), codes.shape[1])
+
+
+@cache
 def _can_decode(kind: GGMLQuantizationType) -> bool:
     try:
         dequantize(np.zeros(GGML_QUANT_SIZES[kind][1], np.uint8), kind)
     except NotImplementedError:
         return False
     return True
-
-
-def _config(metadata: Mapping[str, Any]) -> dict[str, Any]:
-    if not isinstance(family := metadata.get("general.architecture"), str):
-        return {}
-    config = settings_from(metadata, {f"{family}.{k}": key for k, key in _CONFIG_KEYS.items()})
-    for role, key in _TOKEN_KEYS.items():
-        if type(token := metadata.get(f"tokenizer.ggml.{role}_token_id")) is int:
-            config[key] = token
-    # llama.cpp gives Mixtral the architecture "llama".
-    has_experts = family == "llama" and metadata.get("llama.expert_count")
-    return {"model_type": "mixtral" if has_experts else _MODEL_TYPES.get(family, family), **config}

@@ -1,7 +1,7 @@
 """Reads MLX models, which use transformers' names but stack experts and are often quantized."""
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,17 +11,24 @@ from numpy.typing import NDArray
 from screener.checkpoints.checkpoint import WeightSet
 from screener.checkpoints.config import Config, model_type
 from screener.checkpoints.formats import limits
-from screener.checkpoints.formats.stored import read_type
-from screener.checkpoints.formats.views import DecodedView, View, unstack
+from screener.checkpoints.formats.codes import (
+    FP4_PAIRS,
+    Array,
+    Quantized,
+    as_floats,
+    byte_table,
+    look_up,
+    scale,
+)
+from screener.checkpoints.formats.views import View, unstack
 from screener.checkpoints.tensor import Tensor
 from screener.core.errors import UnsupportedError
-from screener.sources.files import Span
 
 LAYOUT = "mlx"
 _STACKED = re.compile(r"(?P<block>.*)\.switch_mlp\.(?P<part>gate|up|down)_proj\.(?P<leaf>\w+)")
 _MIXTRAL = {"gate": "w1", "down": "w2", "up": "w3"}
 _BITS = {"affine": (2, 3, 4, 5, 6, 8), "mxfp4": (4,), "nvfp4": (4,), "mxfp8": (8,)}
-_FP4_VALUES = np.array([sign * v for sign in (1, -1) for v in (0, 0.5, 1, 1.5, 2, 3, 4, 6)], "f4")
+_FP8 = "float8_e4m3fn"
 # mlx-lm stores these families as transformers does, but renames, transposes or shifts the others.
 _FAMILIES = (
     "apertus", "cohere", "cohere2", "ernie4_5", "exaone4", "gemma", "gemma2", "gemma3_text", "glm",
@@ -45,7 +52,7 @@ def from_mlx(weights: WeightSet, config: Config) -> WeightSet:
             del tensors[name]
         else:
             scheme = _scheme(module, config, tensors)
-            tensors[name] = _QuantizedTensor(tensors[name], scales, biases, *scheme)
+            tensors[name] = _quantized(tensors[name], scales, biases, *scheme)
     weights = replace(weights, layout=LAYOUT, tensors=unstack_experts(tensors))
     if (family := model_type(config)) in _FAMILIES or not family:
         return weights
@@ -87,47 +94,31 @@ def _scheme(module: str, config: Config, tensors: Mapping[str, Tensor]) -> tuple
     )
 
 
-class _QuantizedTensor(DecodedView):
+def _quantized(
+    codes: Tensor, scales: Tensor, biases: Tensor | None, mode: str, bits: int, group: int
+) -> Tensor:
     """Each row is a stream of codes, the lowest bits first. Each group of them has a scale."""
+    *rows, groups = scales.shape or (0,)
+    words = group * bits // 32
+    fits = group > 0 and not group * bits % 32 and codes.shape == (*rows, groups * words)
+    if mode == "affine":
+        fits &= biases is not None and biases.shape == scales.shape and scales.is_float
+    else:
+        fits &= scales.dtype == "uint8"
+    if not fits:
+        raise limits.damaged(codes.file, f"{codes.name} is not quantized as config.json says")
 
-    def __init__(
-        self, codes: Tensor, scales: Tensor, biases: Tensor | None, mode: str, bits: int, group: int
-    ) -> None:
-        super().__init__(codes.name, codes)
-        self.dtype, self.is_float = f"{mode}{bits}" if mode == "affine" else mode, True
-        self._scales, self._biases, self._mode = scales, biases, mode
-        self._bits, self.block_size, self._words = bits, group, group * bits // 32
-        *rows, groups = scales.shape or (0,)
-        self.shape = (*rows, groups * group)
-        fits = group > 0 and not group * bits % 32 and codes.shape == (*rows, groups * self._words)
+    def decode(packed: Array, factors: Array, offsets: Array | None = None) -> Array:
         if mode == "affine":
-            fits &= biases is not None and biases.shape == scales.shape and scales.is_float
+            values = _unpack(packed, bits).astype(np.float32).reshape(-1, group)
         else:
-            fits &= scales.dtype == "uint8"
-        if not fits:
-            raise limits.damaged(codes.file, f"{codes.name} is not quantized as config.json says")
+            values = look_up(FP4_PAIRS if bits == 4 else byte_table(_FP8), packed)
+        factors = look_up(byte_table(_FP8), factors) if mode == "nvfp4" else as_floats(factors)
+        return scale(values, factors, group, None if offsets is None else as_floats(offsets))
 
-    def decode(self, blocks: Sequence[Span]) -> Iterator[NDArray[Any]]:
-        codes = self.inner.read_spans([(a * self._words, b * self._words) for a, b in blocks])
-        biases = self._biases.read_spans(blocks) if self._biases else [None] * len(blocks)
-        return map(self._dequantize, codes, self._scales.read_spans(blocks), biases)
-
-    def _dequantize(
-        self, words: NDArray[Any], scales: NDArray[Any], biases: NDArray[Any] | None
-    ) -> NDArray[Any]:
-        codes = _unpack(words, self._bits)
-        if self._mode == "affine":
-            values = codes.astype(np.float32)
-        else:
-            values = _FP4_VALUES[codes] if self._bits == 4 else _from_fp8(codes)
-            scales = (
-                _from_fp8(scales) if self._mode == "nvfp4" else np.exp2(scales.astype("f4") - 127)
-            )
-        values = values.reshape(-1, self.block_size)
-        values *= scales[:, None]
-        if biases is not None:
-            values += biases[:, None]
-        return values.ravel()
+    parts = [(codes, words), (scales, 1), *([(biases, 1)] if biases else [])]
+    scheme = f"{mode}{bits}" if mode == "affine" else mode
+    return Quantized(codes.name, (*rows, groups * group), scheme, group, parts, decode)
 
 
 def _unpack(words: NDArray[Any], bits: int) -> NDArray[np.uint8]:
@@ -141,7 +132,3 @@ def _unpack(words: NDArray[Any], bits: int) -> NDArray[np.uint8]:
             codes[:, number] |= packed[:, byte + 1] << 8 - shift
     codes &= (1 << bits) - 1
     return codes.ravel()
-
-
-def _from_fp8(codes: NDArray[np.uint8]) -> NDArray[np.float32]:
-    return codes.view(read_type("float8_e4m3fn")).astype(np.float32)

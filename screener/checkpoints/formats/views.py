@@ -131,10 +131,6 @@ def unstack(tensor: Tensor) -> list[Tensor]:
     return [Window(tensor.name, tensor, shape, n * math.prod(shape)) for n in range(count)]
 
 
-def transposed(matrix: Tensor) -> Tensor:
-    return StridedTensor(matrix.name, matrix, matrix.shape[::-1], (1, matrix.shape[1]))
-
-
 @dataclass(frozen=True, eq=False)
 class Chunks:
     """The ranks' blocks of one tensor. They are kept in arrays, since there can be a million."""

@@ -125,6 +125,8 @@ def _against_family(
     expected = {**family.layer, **dict.fromkeys(sorted(norms), family.matrix_shape[1:])}
     yield from _absent_layers(stack, layers, count)
     for number in sorted(layers):
+        if number in configs.prediction_layers(config):
+            continue
         if number >= count:
             yield Mismatch(f"{stack}.{number}", f"is stored, but the config has {count} layers")
             continue

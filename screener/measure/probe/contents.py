@@ -15,7 +15,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from screener.checkpoints.checkpoint import Checkpoint
-from screener.checkpoints.config import Config, architecture, model_type, needs_head
+from screener.checkpoints.config import (
+    Config,
+    architecture,
+    model_type,
+    needs_head,
+    prediction_layers,
+)
 from screener.checkpoints.conversion import convert, why_unmerged
 from screener.checkpoints.dequantization import can_expand, quantization
 from screener.checkpoints.documents import read_bytes, read_object
@@ -44,8 +50,6 @@ def why_not(checkpoint: Checkpoint) -> str | None:
         return weights.unmapped
     if reason := _unfit_config(checkpoint.config):
         return reason
-    if "rope_freqs.weight" in weights.tensors and checkpoint.config_folder is None:
-        return "its scaled rotary positions need a config.json; save one or pass --base"
     if checkpoint.embeddings.output is None and checkpoint.embeddings.input is not None:
         return checkpoint.embeddings.no_output
     if checkpoint.vocabulary is None:
@@ -87,6 +91,8 @@ _UNSAFE_KEY = re.compile(
     r"|chat_template|init_inputs|vocab|merges"
 )
 
+_TEXT_LAYER = re.compile(r"(?:model\.|language_model\.|backbone\.)*layers\.(\d{1,6})\.")
+
 _DECODED_AT_ONCE = 1 << 21
 _MOST_THREADS = 8
 
@@ -120,15 +126,16 @@ class Contents:
     weights: tuple[Weight, ...]
     files: Mapping[str, bytes]
     """The config and the tokenizer."""
-    gguf: Path | None
-    """A GGUF file, whose metadata stands in for an absent config or tokenizer."""
     model_type: str
-    own_class: str | None
-    """The model's class, if the repository brings its own code."""
+    architecture: str
+    brings_code: bool
+    """Whether the repository has code of its own for the model. That is never run."""
     overrides: Mapping[str, Any]
     loads_by_name: bool
     tokens: int
     tokenizer_family: str
+    is_rebuilt: bool
+    """Whether screener wrote the tokenizer's files, from what the weights file says."""
     template: ChatTemplate | None
     """Only ever rendered in its sandbox."""
     version: str
@@ -140,32 +147,36 @@ def prepare(checkpoint: Checkpoint, threads: int = 1) -> tuple[Contents, Fetch]:
     if reason := why_not(checkpoint):
         raise UnsupportedError(reason)
     conversion, sent = convert(checkpoint), dict[str, Tensor]()
-    weights = tuple(_weight(name, tensor, sent) for name, tensor in conversion.tensors.items())
+    drafting = prediction_layers(checkpoint.config)
+    weights = tuple(
+        _weight(name, tensor, sent)
+        for name, tensor in conversion.tensors.items()
+        if not ((layer := _TEXT_LAYER.match(name)) and int(layer[1]) in drafting)
+    )
     return _contents(checkpoint, weights, conversion.overrides), partial(_fetch, sent, threads)
 
 
 def _contents(
     checkpoint: Checkpoint, described: tuple[Weight, ...], overrides: Mapping[str, Any]
 ) -> Contents:
-    weights, config, files = checkpoint.weights, checkpoint.config, {}
-    gguf = weights.files[0].path if weights.layout == "gguf" else None
-    if weights.layout == "gguf" and not gguf:
-        raise UnsupportedError("a GGUF is probed from a copy on disk; raise download_cap")
-    if checkpoint.config_folder or not gguf:
-        files["config.json"] = json.dumps(_inert(config)).encode()
-    if checkpoint.tokenizer_folder and not (weights.vocabulary and gguf):
+    weights, config = checkpoint.weights, checkpoint.config
+    files = {"config.json": json.dumps(_inert(config)).encode()}
+    if weights.tokenizer_files:
+        files |= weights.tokenizer_files()
+    elif checkpoint.tokenizer_folder:
         files |= _tokenizer_files(checkpoint.tokenizer_folder, model_type(config))
     stamps = [(file.stamp, file.seal) for file in (*weights.files, *base_files(checkpoint))]
     return Contents(
         weights=described,
         files=files,
-        gguf=gguf and gguf.absolute(),
         model_type=model_type(config),
-        own_class=architecture(config) if "auto_map" in config else None,
+        architecture=architecture(config) or "",
+        brings_code="auto_map" in config,
         overrides=overrides,
         loads_by_name=weights.loads_by_name and not (weights.adapter or can_expand(config)),
         tokens=len(checkpoint.vocabulary.tokens) if checkpoint.vocabulary else 0,
         tokenizer_family=checkpoint.vocabulary.family if checkpoint.vocabulary else "",
+        is_rebuilt=weights.tokenizer_files is not None,
         template=ChatTemplate.of(checkpoint),
         version=repr((stamps, config, weights.adapter and weights.adapter.config)),
     )

@@ -13,7 +13,6 @@ from tests.support.layouts import (
     assert_holds,
     cut,
     finish_gguf,
-    gguf_state,
     open_path,
     save_gguf,
     values,
@@ -21,11 +20,15 @@ from tests.support.layouts import (
 from tests.support.models import END, tiny_llama, tiny_tokenizer
 
 
+def state_of(model):
+    return {name: weight.detach().numpy() for name, weight in model.named_parameters()}
+
+
 @pytest.mark.parametrize("tied", [False, True])
 def test_gguf_with_its_config_and_vocabulary(tied, tmp_path):
     model, tokenizer = tiny_llama(tie_word_embeddings=tied), tiny_tokenizer()
     weights = open_path(save_gguf(model, tmp_path / "model.gguf", tokenizer).parent)
-    assert_holds(weights, gguf_state(model))
+    assert_holds(weights, state_of(model))
     assert {"model_type", "vocab_size", "hidden_size", "tie_word_embeddings"} < set(weights.config)
     for key, value in weights.config.items():
         assert value == pytest.approx(getattr(model.config, key))
@@ -36,8 +39,9 @@ def test_gguf_with_its_config_and_vocabulary(tied, tmp_path):
 def test_quantized_embeddings_are_near_the_originals(tmp_path):
     model, types = tiny_llama(), {"token_embd.weight": "Q4_0", "output.weight": "Q8_0"}
     weights = open_path(save_gguf(model, tmp_path / "model.gguf", types=types))
-    assert_holds(weights, gguf_state(model), tolerance=0.01)
-    assert {name: weights.tensors[name].dtype for name in types} == types
+    assert_holds(weights, state_of(model), tolerance=0.01)
+    found = [weights.tensors[f"{name}.weight"].dtype for name in ("model.embed_tokens", "lm_head")]
+    assert found == [*types.values()]
 
 
 @pytest.mark.parametrize(
@@ -69,7 +73,7 @@ def test_gguf_splits(small_first_shard, tmp_path):
     *_, second, last = sorted(tmp_path.iterdir())
     for target in (tmp_path, second):
         weights = open_path(target)
-        assert_holds(weights, gguf_state(model))
+        assert_holds(weights, state_of(model))
         assert weights.vocabulary is not None
     last.unlink()
     weights = open_path(tmp_path)
@@ -82,7 +86,7 @@ def test_a_cut_gguf(count, tmp_path):
     cut(save_gguf(tiny_llama(), tmp_path / "model.gguf", tiny_tokenizer()), count)
     weights = open_path(tmp_path)
     assert list(weights.truncated) == ["model.gguf"]
-    assert "output.weight" not in weights.tensors
+    assert "lm_head.weight" not in weights.tensors
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,6 @@
 """Quantized layers, against what the library that wrote them gets back."""
 
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -17,7 +18,7 @@ from tests.support.probing import weights_at
 
 LAYERS = Path(__file__).parent / "quantized"
 BITSANDBYTES, AWQ = {"quant_method": "bitsandbytes"}, {"quant_method": "awq", "bits": 4}
-GPTQ = {"quant_method": "gptq", "bits": 4}
+GPTQ, MODELOPT = {"quant_method": "gptq", "bits": 4}, {"quant_method": "modelopt"}
 
 
 def compressed(bits, kind="int", strategy="channel", symmetric=True):
@@ -36,6 +37,12 @@ STATED = {
     "compressed-w8a16": compressed(8),
     "compressed-w8a8": compressed(8),
     "compressed-fp8": compressed(8, "float", "tensor"),
+    "compressed-fp8_block": compressed(8, "float", "block"),
+    "compressed-nvfp4a16": compressed(4, "float", "tensor_group"),
+    "compressed-mxfp4a16": compressed(4, "float", "group"),
+    "modelopt-fp8": MODELOPT | {"quant_algo": "FP8"},
+    "modelopt-fp8-rows": MODELOPT | {"quant_algo": "FP8_PER_CHANNEL_PER_TOKEN"},
+    "modelopt-nvfp4": MODELOPT | {"quant_algo": "NVFP4"},
 }
 
 
@@ -49,9 +56,11 @@ def test_a_layer_expands_as_its_library_expands_it(name):
     tensors = expand(layer(name), STATED[name])
     assert set(tensors) == {"layer.weight", "expected"}
     weight, expected = tensors["layer.weight"], values(tensors["expected"])
-    np.testing.assert_allclose(values(weight), expected, atol=1e-7)
+    # compressed-tensors gives its 4-bit floats back in bfloat16.
+    close = partial(np.testing.assert_allclose, atol=1e-7, rtol=2**-8 if "fp4a" in name else 1e-6)
+    close(values(weight), expected)
     for start, stop in [(0, 0), (70, 75), (200, 1500), (weight.size - 100, weight.size)]:
-        np.testing.assert_allclose(weight.read(start, stop), expected.flat[start:stop], atol=1e-7)
+        close(weight.read(start, stop), expected.flat[start:stop])
 
 
 @pytest.mark.parametrize(
@@ -61,8 +70,9 @@ def test_a_layer_expands_as_its_library_expands_it(name):
         GPTQ | {"checkpoint_format": "gptq_v2"},
         AWQ | {"version": "gemv"},
         compressed(4, symmetric=False),
-        compressed(4, "float"),
-        compressed(8, "float", "block"),
+        compressed(3),
+        {"quant_algo": "W4A8_AWQ"},
+        {"quant_algo": "MIXED_PRECISION", "quantized_layers": {"up": {"quant_algo": "INT8"}}},
         compressed(8) | {"transform_config": {"rotation": {}}},
     ],
 )

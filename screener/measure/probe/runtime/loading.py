@@ -1,6 +1,8 @@
 """Builds a model whose weights stay in their files, and refuses one that they do not all fit."""
 
+import json
 import math
+import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
@@ -17,22 +19,27 @@ from transformers import (
     PreTrainedConfig,
     PreTrainedModel,
     PreTrainedTokenizerBase,
+    PreTrainedTokenizerFast,
 )
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
 
 from screener.checkpoints.checkpoint import Checkpoint
+from screener.core.conversations import asking
 from screener.core.errors import ScreenerError, UnloadableError, UnsupportedError
 from screener.core.resources import Resources
 from screener.core.text import name_some
+from screener.measure.chat.template import AnswerFrame, ChatTemplate
 from screener.measure.probe.contents import PROCESSOR_FILES, Contents, Fetch, Weight, prepare
 from screener.measure.probe.runtime.batches import out_of_memory
 from screener.measure.probe.runtime.lazy import Lazy
 from screener.measure.probe.runtime.model import LanguageModel
+from screener.measure.probe.runtime.passages import start_tokens
 from screener.measure.probe.runtime.placement import choose_devices, move_weights, place
 from screener.measure.probe.runtime.stream import Stream
 
 _BAD_TOKENIZER = "transformers cannot load the tokenizer from these files; save a tokenizer.json"
 _INERT: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
-_GGUF = "metadata.gguf"
+_CAUSAL_TYPES = {name: kind for kind, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items()}
 _LONGEST_VECTOR = 1 << 20
 
 
@@ -64,13 +71,12 @@ def load(
         folder = Path(name)
         for file, content in contents.files.items():
             (folder / file).write_bytes(content)
-        if contents.gguf:
-            (folder / _GGUF).symlink_to(contents.gguf)
         with _blaming(contents, "config.json"):
             config = _load_config(contents, folder)
         architecture = _architecture(config)
-        if (own := contents.own_class) and own.casefold() != architecture.__name__.casefold():
-            raise UnsupportedError(f"{own} needs the repository's code, which is never run")
+        named = contents.architecture
+        if contents.brings_code and named and _letters(named) != _letters(architecture.__name__):
+            raise UnsupportedError(f"{named} needs the repository's code, which is never run")
         tokenizer = _load_tokenizer(contents, folder, config)
         processor = _load_processor(contents, folder) if hasattr(config, "vision_config") else None
     build = partial(
@@ -90,8 +96,7 @@ def load(
     with _blaming(contents, "a model with this config.json"):
         dry_run = build(state_dict=dict(blanks), device_map="meta")
     if problem := _load_problem(*dry_run):
-        # A folder saved for transformers that transformers cannot load is at fault itself.
-        raise (UnloadableError if contents.loads_by_name else UnsupportedError)(problem)
+        raise _load_error(contents, problem)
     device = choose_devices(resources.device)[0]
     stream = stream_type(fetch, device, exact=exact, threads=resources.thread_count)
     lazy = {w.name: Lazy(blanks[w.name], w, stream) for w in contents.weights}
@@ -111,15 +116,35 @@ def load(
 
 @contextmanager
 def _blaming(contents: Contents, what: str) -> Iterator[None]:
-    """Blame an error on the checkpoint, unless this machine or absent code may be at fault."""
+    """Says what could not be loaded, unless the trouble is this machine's."""
     try:
         yield
     except Exception as error:
-        ours = isinstance(error, ScreenerError | ImportError | OSError) or out_of_memory(error)
-        if ours or contents.own_class or not contents.loads_by_name:
+        if isinstance(error, ScreenerError | ImportError | OSError) or out_of_memory(error):
             raise
         words = " ".join(f"{type(error).__name__}: {error}".split())
-        raise UnloadableError(f"transformers cannot load {what} ({words:.300}).") from error
+        raise _load_error(contents, f"transformers cannot load {what} ({words:.300}).") from error
+
+
+def _load_error(contents: Contents, problem: str) -> ScreenerError:
+    """A folder is at fault only if it was saved for this transformers to load by itself."""
+    config = json.loads(contents.files["config.json"])
+    saved_by, ours = str(config.get("transformers_version")), transformers.__version__
+    if _release(saved_by) > _release(ours):
+        help_ = f"It was saved by transformers {saved_by:.20}, so upgrade from {ours}."
+    elif contents.brings_code:
+        help_ = "It is made for code of its own, which is never run; save it with transformers'."
+    else:
+        return (UnloadableError if contents.loads_by_name else UnsupportedError)(problem)
+    return UnsupportedError(f"{problem} {help_}")
+
+
+def _release(version: str) -> list[int]:
+    return [int(number) for number in re.findall(r"\d{1,6}", version)[:2]]
+
+
+def _letters(name: str) -> str:
+    return name.replace("_", "").casefold()
 
 
 def _blank(weight: Weight) -> torch.Tensor:
@@ -132,13 +157,18 @@ def _is_small(tensor: torch.Tensor) -> bool:
 
 
 def _load_config(contents: Contents, folder: Path) -> PreTrainedConfig:
-    if contents.model_type not in transformers.CONFIG_MAPPING:
+    config: PreTrainedConfig
+    if contents.model_type in transformers.CONFIG_MAPPING:
+        config = AutoConfig.from_pretrained(folder, **_INERT)
+    elif contents.brings_code and (kind := _CAUSAL_TYPES.get(contents.architecture)):
+        # Kimi K2's code is DeepSeek V3's, under another model_type.
+        stated = json.loads(contents.files["config.json"]) | {"model_type": kind}
+        config = transformers.CONFIG_MAPPING[kind].from_dict(stated)
+    else:
         raise UnsupportedError(
             f"transformers {transformers.__version__} has no {contents.model_type!r} model, "
-            "and a repository's own code is never run"
+            "and a repository's own code is never run; a newer transformers may have it"
         )
-    source = {} if "config.json" in contents.files else {"gguf_file": _GGUF}
-    config: PreTrainedConfig = AutoConfig.from_pretrained(folder, **source, **_INERT)
     for part in (config, config.get_text_config()):
         part.update(dict(contents.overrides))
     return config
@@ -167,11 +197,10 @@ def _architecture(config: PreTrainedConfig) -> Any:
 def _load_tokenizer(
     contents: Contents, folder: Path, config: PreTrainedConfig
 ) -> PreTrainedTokenizerBase:
-    source = {"config": config} if set(contents.files) - {"config.json"} else {"gguf_file": _GGUF}
+    # The family's own class would replace a rebuilt tokenizer's way of splitting with its own.
+    kind: Any = PreTrainedTokenizerFast if contents.is_rebuilt else AutoTokenizer
     try:
-        tokenizer: PreTrainedTokenizerBase = AutoTokenizer.from_pretrained(
-            folder, **source, **_INERT
-        )
+        tokenizer: PreTrainedTokenizerBase = kind.from_pretrained(folder, config=config, **_INERT)
     except Exception as error:  # The tokenizers library raises bare Exceptions.
         if whole := contents.files.get("tokenizer.json"):
             with _blaming(contents, "tokenizer.json"):
@@ -180,7 +209,21 @@ def _load_tokenizer(
     # Given files that its class does not read, transformers makes an empty tokenizer.
     if len(tokenizer) < contents.tokens / 2:
         raise UnsupportedError(_BAD_TOKENIZER)
+    if _leaves_start_to(contents.template, tokenizer):
+        tokenizer.add_bos_token = True
     return tokenizer
+
+
+def _leaves_start_to(template: ChatTemplate | None, tokenizer: PreTrainedTokenizerBase) -> bool:
+    """Gemma 4's template writes the start token, without which plain text is noise to it too."""
+    start = tokenizer.bos_token
+    if not template or template.needs_start or start in (None, tokenizer.eos_token):
+        return False
+    if start_tokens(tokenizer):
+        return False
+    [frame] = template.frames([asking("Hello")])
+    # A token that opens every turn is a marker, whatever the tokenizer calls it.
+    return isinstance(frame, AnswerFrame) and frame.before.rfind(start) == 0
 
 
 def _load_processor(contents: Contents, folder: Path) -> Any:

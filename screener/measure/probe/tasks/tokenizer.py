@@ -42,7 +42,6 @@ def examine_tokenizer(
             readers["tokenizer.json"] = PreTrainedTokenizerFast(tokenizer_object=as_saved)
     record_splits({name: _splits(reader) for name, reader in readers.items()}, readings)
 
-    # A GGUF's tokenizer is rebuilt to be run here, so how it splits says nothing of the file.
     if model.template and model.tokenizer_json:
         record_names(readings, "split_markers", _split_markers(tokenizer, model.template))
     readings.skip(["split_markers"], "it has no tokenizer.json" if model.template else NO_TEMPLATE)

@@ -1,18 +1,21 @@
 """Quantizes one layer with each library, and saves the weight that the library gets back from it.
 
-pip install bitsandbytes compressed-tensors && pip install --no-deps auto-gptq autoawq
+pip install bitsandbytes compressed-tensors nvidia-modelopt
+pip install --no-deps auto-gptq autoawq
 python tests/measure/probe/quantized/regenerate.py
 """
 
 import importlib.util
 import os
 import sys
+import tempfile
 from pathlib import Path
 
 import bitsandbytes as bnb
 import torch
+import transformers
 from compressed_tensors import compressors, quantization
-from safetensors.torch import save_file
+from safetensors.torch import load_file, save_file
 
 OUTPUTS, INPUTS, GROUP = 32, 64, 32
 
@@ -69,16 +72,48 @@ def save_awq():
 
 def save_compressed(preset):
     layer, scheme = linear(), quantization.preset_name_to_scheme(preset, ["Linear"])
-    if scheme.weights.group_size:
+    if scheme.weights.group_size == 128:
         scheme.weights.group_size = GROUP
+    if scheme.weights.block_structure:
+        scheme.weights.block_structure = [16, GROUP]
     config = quantization.QuantizationConfig(config_groups={"all": scheme})
     quantization.apply_quantization_config(torch.nn.Sequential(layer), config)
-    layer.weight_scale.data.uniform_(0.01, 0.02)
+    layer.weight_scale.data = torch.empty(layer.weight_scale.shape).uniform_(0.01, 0.02)
+    if hasattr(layer, "weight_global_scale"):
+        layer.weight_global_scale.data.fill_(8)
+        layer.weight_scale.data *= 8
     compressors.compress_module(layer)
     state = {name: tensor.clone() for name, tensor in layer.state_dict().items()}
     compressors.decompress_module(layer)
     state.pop("input_scale", None)  # Never calibrated here.
     save(f"compressed-{preset.lower()}", state, layer.weight.data)
+
+
+def save_modelopt(name, recipe):
+    """A whole model goes through its exporter, and one layer of that is kept."""
+    from modelopt.torch import export, quantization
+
+    torch.manual_seed(0)
+    sizes = {"hidden_size": INPUTS, "intermediate_size": OUTPUTS, "num_attention_heads": 2}
+    config = transformers.LlamaConfig(**sizes, num_hidden_layers=1, vocab_size=32)
+    config.architectures = ["LlamaForCausalLM"]
+    model = transformers.LlamaForCausalLM(config).bfloat16()
+    quantization.quantize(model, getattr(quantization, recipe), lambda m: m(torch.arange(8)[None]))
+    with tempfile.TemporaryDirectory() as folder:
+        export.export_hf_checkpoint(model, export_dir=folder)
+        stored = load_file(f"{folder}/model.safetensors")
+    state = {key.rpartition(".")[2]: each for key, each in stored.items() if "up_proj" in key}
+    codes, scale, shape = state["weight"], state["weight_scale"], (OUTPUTS, INPUTS)
+    if "weight_scale_2" in state:
+        expected = quantization.qtensor.NVFP4QTensor(shape, torch.float32, codes).dequantize(
+            scale=scale, double_scale=state["weight_scale_2"], block_sizes={-1: 16}
+        )
+    else:
+        scale = scale.view(-1, 1) if scale.ndim else scale
+        expected = quantization.qtensor.FP8QTensor(shape, torch.float32, codes).dequantize(
+            scale=scale
+        )
+    save(f"modelopt-{name}", state, expected)
 
 
 if __name__ == "__main__":
@@ -92,5 +127,8 @@ if __name__ == "__main__":
     save_gptq(4)
     save_gptq(8)
     save_awq()
-    for preset in ("W4A16", "W8A16", "W8A8", "FP8"):
+    for preset in ("W4A16", "W8A16", "W8A8", "FP8", "FP8_BLOCK", "NVFP4A16", "MXFP4A16"):
         save_compressed(preset)
+    save_modelopt("fp8", "FP8_DEFAULT_CFG")
+    save_modelopt("fp8-rows", "FP8_PER_CHANNEL_PER_TOKEN_CFG")
+    save_modelopt("nvfp4", "NVFP4_DEFAULT_CFG")
