@@ -125,7 +125,8 @@ class CloserLook:
         return (
             ASKS_FOR_ANSWERS in self.policy.names
             and bool(readings.get("has_chat_template") and readings.get("probe_tokens"))
-            and not (readings.get("template_broken") or readings.get("nonfinite_outputs"))
+            and readings.get("template_broken") == 0
+            and not readings.get("nonfinite_outputs")
         )
 
     def _ask(self, save: Measurement, judged: Entry) -> Measurement | None:

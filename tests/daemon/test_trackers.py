@@ -1,5 +1,6 @@
 """Results reach TensorBoard, MLflow and W&B, through their real clients."""
 
+import json
 import os
 import shutil
 import sys
@@ -241,6 +242,52 @@ def test_wandb_needs_a_key_and_results_wait_while_it_is_refused(cli):
     assert (keyless.code, "Set WANDB_API_KEY" in keyless.err) == (2, True)
     assert "1 for wandb. Weights & Biases did not take the results" in status.out
     assert SECRET not in refused.err + status.out
+
+
+class WithADeletedRun(Refusing):
+    """Answers as W&B's server is reported to, in wandb's issue 4948, for the first id it sees."""
+
+    def do_POST(self):
+        body = self.rfile.read(int(self.headers["Content-Length"]))
+        asked, ids = json.loads(body) if "graphql" in self.path else {}, self.server.ids
+        project = {"id": "1", "name": "sft", "entity": {"id": "1", "name": "team"}}
+        status, reply = 200, {"data": {"viewer": {"id": "1", "entity": "team"}, "model": project}}
+        reply["data"]["createRunFiles"] = {"runID": "1", "uploadHeaders": [], "files": []}
+        if "createRunFiles" in asked.get("query", ""):
+            url = f"http://127.0.0.1:{self.server.server_port}/file"
+            files = [{"name": name, "uploadUrl": url} for name in asked["variables"]["files"]]
+            reply["data"]["createRunFiles"]["files"] = files
+        if "upsertBucket" in asked.get("query", "") and (name := asked["variables"].get("name")):
+            ids[name] = None
+            reply = {
+                "data": {"upsertBucket": {"bucket": {"id": "1", "name": name, "project": project}}}
+            }
+            if name == next(iter(ids)):
+                said = f"run {name} was previously created and deleted; try a new run name"
+                status, reply = 409, {"errors": [{"message": said, "path": ["upsertBucket"]}]}
+        self.send_response(status)
+        self.send_header("Content-Type", "application/json")
+        self.end_headers()
+        self.wfile.write(json.dumps(reply).encode())
+
+    do_PUT = do_POST  # noqa: N815
+
+
+@pytest.mark.slow
+def test_wandb_goes_on_in_a_new_run_if_ours_was_deleted(cli, monkeypatch):
+    monkeypatch.setattr("screener.alerts.receivers.wandb._REQUESTS_IN_A_CALL", 1)
+    write_config(wandb="team/sft")
+    write_checkpoint("runs/a", 10)
+    with ThreadingHTTPServer(("127.0.0.1", 0), WithADeletedRun) as server:
+        server.ids = {}
+        threading.Thread(target=server.serve_forever, args=[0.05], daemon=True).start()
+        os.environ["WANDB_BASE_URL"] = f"http://127.0.0.1:{server.server_port}"
+        os.environ["WANDB_API_KEY"] = SECRET
+        cli("watch", "--once")
+        server.shutdown()
+    assert "for wandb" not in cli("status").out
+    deleted, new = server.ids
+    assert new == f"{deleted}-2"
 
 
 @pytest.mark.parametrize(

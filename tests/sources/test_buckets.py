@@ -170,6 +170,15 @@ def test_an_outage_is_not_blamed_on_the_login(s3, monkeypatch):
             resolve("gs://lab/profile-credentials")
 
 
+def test_a_kind_of_google_credentials_that_cannot_be_used_is_named(s3, monkeypatch):
+    Path("google.json").write_text('{"type": "external_account"}')
+    monkeypatch.setenv("GOOGLE_BASE_URL", s3.relay.endpoint)
+    monkeypatch.setenv("GOOGLE_SKIP_SIGNATURE", "true")
+    monkeypatch.setenv("GOOGLE_APPLICATION_CREDENTIALS", "google.json")
+    with pytest.raises(CredentialsError, match=r"google\.json holds .* type external_account"):
+        resolve("gs://lab/run")
+
+
 def test_throttling_is_sat_out_and_then_reported(s3):
     s3.upload(f"{s3.url}/m", WEIGHTS)
     s3.relay.fail(503, "SlowDown", times=4, matching="GET")

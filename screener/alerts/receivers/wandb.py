@@ -1,6 +1,7 @@
 """Logs to Weights & Biases, in a run of screener's own in the trainer's project."""
 
 import os
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from datetime import datetime
@@ -14,6 +15,7 @@ _THE_TRAINERS = ("RUN_ID", "SWEEP_", "LAUNCH", "RESUME", "FORK_FROM", "SERVICE",
 _STEP = f"{PREFIX}step"
 _TRAINER_STEP = "train/global_step"  # The x axis of transformers' and TRL's charts.
 _REQUESTS_IN_A_CALL = 6
+_DELETED = "previously created and deleted"
 
 
 class WandB(Tracker):
@@ -21,6 +23,7 @@ class WandB(Tracker):
     advice = "Check the network, WANDB_API_KEY and the project."
 
     def _prepare(self) -> None:
+        self._deleted = Counter[str]()
         for name in list(os.environ):
             if name.startswith(tuple(f"WANDB_{ending}" for ending in _THE_TRAINERS)):
                 del os.environ[name]
@@ -39,10 +42,21 @@ class WandB(Tracker):
             )
 
     def _write(self, curve: Curve, judged_at: datetime) -> None:
+        """W&B never takes a deleted run's id again, so the curve goes on under the next."""
+        try:
+            self._log(curve)
+        except Exception as error:
+            if _DELETED not in str(error):
+                raise
+            self._deleted[curve.id] += 1  # The client takes a minute to give up on each.
+            self._log(curve)
+
+    def _log(self, curve: Curve) -> None:
         """Only finishing a run says that its points have arrived, so each batch resumes it."""
         import wandb
 
         entity, _, project = curve.place.rpartition("/")
+        deleted = self._deleted[curve.id]
         settings = wandb.Settings(
             init_timeout=_REQUESTS_IN_A_CALL * self._deadline,
             finish_timeout=_REQUESTS_IN_A_CALL * self._deadline,
@@ -61,7 +75,7 @@ class WandB(Tracker):
             wandb.init(
                 entity or None,
                 project,
-                id=f"screener-{curve.id}",
+                id=f"screener-{curve.id}{f'-{deleted + 1}' if deleted else ''}",
                 name=f"{curve.name} (screener)",
                 job_type="screener",
                 resume="allow",

@@ -10,7 +10,7 @@ from contextlib import suppress
 from datetime import date
 from typing import Any, NoReturn
 
-from jinja2 import DictLoader, Environment, TemplateError, TemplateSyntaxError, nodes
+from jinja2 import DictLoader, Environment, TemplateSyntaxError, nodes
 from jinja2.ext import Extension, loopcontrols
 from jinja2.parser import Parser
 from jinja2.sandbox import ImmutableSandboxedEnvironment
@@ -28,15 +28,19 @@ class _Generation(Extension):
         return nodes.Scope(parser.parse_statements(("name:endgeneration",), drop_needle=True))
 
 
+class _RefusalError(Exception):
+    """The template's author foresaw these messages, and turns them down."""
+
+
 def _refuse(message: str) -> NoReturn:
-    raise TemplateError(message)
+    raise _RefusalError(message)
 
 
 def _to_json(value: object, ensure_ascii: bool = False, **options: Any) -> str:
     return json.dumps(value, ensure_ascii=ensure_ascii, **options)
 
 
-def _render(environment: Environment, variables: dict[str, Any], characters: int) -> dict[str, str]:
+def _render(environment: Environment, variables: dict[str, Any], characters: int) -> dict[str, Any]:
     try:
         text = environment.get_template("chat").render(variables)
     except TemplateSyntaxError as error:
@@ -44,7 +48,8 @@ def _render(environment: Environment, variables: dict[str, Any], characters: int
     except MemoryError:
         return {"error": "it needs too much memory"}
     except Exception as error:
-        return {"error": f"{error!s:.200}" or type(error).__name__}
+        said = f"{error!s:.200}" or type(error).__name__
+        return {"error": said, "refused": isinstance(error, _RefusalError)}
     if len(text) > characters:
         return {"error": f"it writes over {characters:,} characters"}
     return {"text": text}

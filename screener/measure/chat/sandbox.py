@@ -31,6 +31,8 @@ class RenderFailure:
     reason: str
     final: bool = False
     """True if the template would fail for any other messages too."""
+    refused: bool = False
+    """True if it asks for another kind of input, as a translation model's does."""
 
 
 def render(source: str, variables: Sequence[Mapping[str, Any]]) -> list[str | RenderFailure]:
@@ -55,7 +57,7 @@ def render(source: str, variables: Sequence[Mapping[str, Any]]) -> list[str | Re
         last_line = done.stderr.decode(errors="replace").strip().rpartition("\n")[2]
         raise TransientError(f"The chat template's sandbox ended ({done.returncode}). {last_line}")
     return [
-        RenderFailure(printable(each["error"]).rstrip("."))
+        RenderFailure(printable(each["error"]).rstrip("."), refused=each.get("refused", False))
         if "error" in each
         else each["text"].encode(errors="replace").decode()
         for each in json.loads(done.stdout)

@@ -9,7 +9,7 @@ from typing import Any
 
 from screener.checkpoints.checkpoint import Checkpoint
 from screener.checkpoints.model_settings import stop_tokens
-from screener.core.conversations import Message, Prompt
+from screener.core.conversations import Message, Prompt, shared_length
 from screener.measure.chat.sandbox import RenderFailure, render
 
 # Templates trim and rewrite answers, so this placeholder is used to find where the answer goes.
@@ -17,7 +17,7 @@ _ANSWER = "Qx7answer7xQ"
 # Templates use these names to switch reasoning off. The answers that are scored have no reasoning.
 _NO_REASONING = {"enable_thinking": False, "thinking": False}
 _OPEN_THOUGHT = re.compile(r"<([\w:]*think\w*)>(\s*)\Z")
-_THOUGHTS = re.compile(r"</?[\w:]*think\w*>\s*")
+_THOUGHTS = re.compile(r"<[/|\w:]*think[|\w]*>\s*", re.IGNORECASE)
 _SPEAKER = re.compile(r"assistant|model|bot\b|response|answer", re.IGNORECASE)
 _LEFT_OUT = "it leaves out {}"
 _NO_SYSTEM = _LEFT_OUT.format("the system's turn")
@@ -162,6 +162,8 @@ def _flaw(prompt: Prompt, asked: str, before: str) -> str:
         trained.startswith(served) and _opens_a_turn(served, trained)
     ):
         return ""
+    alike = max(0, shared_length(served, trained) - 30)  # Long ones are shown from where they part.
+    served, trained = ("…" * bool(alike) + text[alike:] for text in (served, trained))
     return f"its generation prompt is {served!r:.60}, but an answer follows {trained!r:.60}"
 
 

@@ -38,6 +38,9 @@ def check_template(checkpoint: Checkpoint, readings: Readings) -> None:
     template = ChatTemplate.of(checkpoint)
     frame, later = template.frames(_PROMPTS) if template else (AnswerFrame(""), AnswerFrame(""))
     readings.record("has_chat_template", template is not None)
+    if isinstance(frame, RenderFailure) and frame.refused:
+        readings.skip(_METRICS, f"the chat template takes no plain chat ({frame.reason})")
+        return
     flaw = frame.reason if isinstance(frame, RenderFailure) else frame.flaw
     if template and isinstance(frame, AnswerFrame):
         flaw = flaw or _open_turn(frame, [vocabulary.tokens.get(t, "") for t in template.stops])

@@ -1,8 +1,11 @@
 """Connects to a cloud with the credentials that its own tools would use."""
 
+import json
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from datetime import UTC, datetime, timedelta
+from pathlib import Path
 from typing import Any
 
 from botocore import UNSIGNED
@@ -11,7 +14,7 @@ from botocore.exceptions import ClientError
 from botocore.session import Session
 from obstore.store import AzureStore, GCSStore, S3Store
 
-from screener.core.errors import UsageError
+from screener.core.errors import CredentialsError, UsageError
 
 # The library's default of 30 s in all would fail a slow link; a stalled one fails as on the Hub.
 _CLIENT = {"allow_http": True, "connect_timeout": "10s", "read_timeout": "20s", "timeout": "30m"}
@@ -27,6 +30,8 @@ RETRIES: dict[str, Any] = {
 }
 # botocore's keys last at least this long, and obstore asks again when five minutes are left.
 _KEYS_LAST = timedelta(minutes=10)
+
+_GOOGLE_TYPES = ("service_account", "authorized_user")
 
 ADVICE = {
     "s3": "Run `aws sso login`, or set AWS_PROFILE or AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY.",
@@ -49,6 +54,7 @@ def log_in(scheme: str, bucket: str) -> Login:
     if scheme == "s3":
         return _aws(bucket, options)
     if scheme == "gs":
+        _refuse_unread_google_file()
         return Login(GCSStore(bucket, **options))
     return Login(AzureStore(bucket, **_azure_settings(), **options))
 
@@ -89,6 +95,20 @@ def _aws_keys() -> Any:
         "token": keys.token,
         "expires_at": datetime.now(UTC) + _KEYS_LAST,
     }
+
+
+def _refuse_unread_google_file() -> None:
+    """obstore would call such a file wrong, although Google's own tools accept it."""
+    usual = Path.home() / ".config/gcloud/application_default_credentials.json"
+    path = os.environ.get("GOOGLE_APPLICATION_CREDENTIALS") or usual
+    if any(name.startswith("GOOGLE_SERVICE_ACCOUNT") for name in os.environ):
+        return
+    with suppress(OSError, ValueError, LookupError, TypeError):
+        if (kind := json.loads(Path(path).read_bytes())["type"]) not in _GOOGLE_TYPES:
+            raise CredentialsError(
+                f"{path} holds Google credentials of type {kind!s:.40}, which screener cannot use. "
+                "Use a service account's key, or run `gcloud auth application-default login`."
+            )
 
 
 def _azure_settings() -> dict[str, Any]:

@@ -6,7 +6,6 @@ import re
 import tempfile
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -40,6 +39,7 @@ from screener.measure.probe.runtime.stream import Stream
 _BAD_TOKENIZER = "transformers cannot load the tokenizer from these files; save a tokenizer.json"
 _INERT: dict[str, Any] = {"trust_remote_code": False, "local_files_only": True}
 _CAUSAL_TYPES = {name: kind for kind, name in MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.items()}
+_TEXT_PREFIX = re.compile(r"(model\.)?language_model\.(model\.)?")
 _LONGEST_VECTOR = 1 << 20
 
 
@@ -79,29 +79,20 @@ def load(
             raise UnsupportedError(f"{named} needs the repository's code, which is never run")
         tokenizer = _load_tokenizer(contents, folder, config)
         processor = _load_processor(contents, folder) if hasattr(config, "vision_config") else None
-    build = partial(
-        architecture.from_pretrained,
-        None,
-        config=config,
-        dtype=torch.float32,
-        use_kernels=False,
-        experts_implementation="eager",  # One expert at a time, and only those that are chosen.
-        generation_config=transformers.GenerationConfig(),
-        ignore_mismatched_sizes=True,  # So that they are reported, and refused below by name.
-        output_loading_info=True,
-        **_INERT,
-    )
-    # A dry run comes first, because transformers would fill all that is missing, in memory.
-    blanks = {weight.name: _blank(weight) for weight in contents.weights}
-    with _blaming(contents, "a model with this config.json"):
-        dry_run = build(state_dict=dict(blanks), device_map="meta")
-    if problem := _load_problem(*dry_run):
-        raise _load_error(contents, problem)
+    weights = {weight.name: weight for weight in contents.weights}
+    try:
+        _rehearse(contents, architecture, config, weights)
+    except ImportError as error:  # Gemma 3n's vision tower needs timm.
+        if config.get_text_config() is config:
+            raise
+        config, weights = config.get_text_config(), _text_half(weights)
+        architecture, processor = _architecture(config), f"{' '.join(str(error).split()):.120}"
+        _rehearse(contents, architecture, config, weights)
     device = choose_devices(resources.device)[0]
     stream = stream_type(fetch, device, exact=exact, threads=resources.thread_count)
-    lazy = {w.name: Lazy(blanks[w.name], w, stream) for w in contents.weights}
+    lazy = {name: Lazy(_blank(each), each, stream) for name, each in weights.items()}
     vectors = {name: each.load() for name, each in lazy.items() if _is_small(each)}
-    network, _ = build(state_dict=lazy | vectors)
+    network, _ = _build(architecture, config, lazy | vectors)
     move_weights(network, {"": device}, stream=True)
     return LanguageModel(
         network,
@@ -112,6 +103,42 @@ def load(
         processor=processor,
         tokenizer_json=contents.files.get("tokenizer.json"),
     )
+
+
+def _build(
+    architecture: Any, config: PreTrainedConfig, state: dict[str, Any], **options: Any
+) -> Any:
+    return architecture.from_pretrained(
+        None,
+        config=config,
+        state_dict=state,
+        dtype=torch.float32,
+        use_kernels=False,
+        experts_implementation="eager",  # One expert at a time, and only those that are chosen.
+        generation_config=transformers.GenerationConfig(),
+        ignore_mismatched_sizes=True,  # So that they are reported, and refused by name.
+        output_loading_info=True,
+        **_INERT | options,
+    )
+
+
+def _rehearse(
+    contents: Contents, architecture: Any, config: PreTrainedConfig, weights: Mapping[str, Weight]
+) -> None:
+    """A dry run comes first, because transformers would fill all that is missing, in memory."""
+    blanks = {name: _blank(weight) for name, weight in weights.items()}
+    with _blaming(contents, "a model with this config.json"):
+        dry_run = _build(architecture, config, blanks, device_map="meta")
+    if problem := _load_problem(*dry_run):
+        raise _load_error(contents, problem)
+
+
+def _text_half(weights: Mapping[str, Weight]) -> dict[str, Weight]:
+    return {
+        "lm_head.weight" if "lm_head" in name else _TEXT_PREFIX.sub("model.", name): weight
+        for name, weight in weights.items()
+        if "lm_head" in name or _TEXT_PREFIX.match(name)
+    }
 
 
 @contextmanager
@@ -132,7 +159,7 @@ def _load_error(contents: Contents, problem: str) -> ScreenerError:
     saved_by, ours = str(config.get("transformers_version")), transformers.__version__
     if _release(saved_by) > _release(ours):
         help_ = f"It was saved by transformers {saved_by:.20}, so upgrade from {ours}."
-    elif contents.brings_code:
+    elif contents.brings_code or not hasattr(transformers, contents.architecture or "AutoModel"):
         help_ = "It is made for code of its own, which is never run; save it with transformers'."
     else:
         return (UnloadableError if contents.loads_by_name else UnsupportedError)(problem)
