@@ -7,10 +7,11 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from screener.api import diff, history, rank, screen
+    from screener.api import diff, gate, history, rank, screen
     from screener.core.errors import ScreenerError
     from screener.core.verdicts import Severity, Verdict
     from screener.diffing.changes import Diff
+    from screener.diffing.release import Release
     from screener.judge.judgement import Finding, Result
     from screener.ranking.leaderboard import Agreement, Leaderboard, Standing
     from screener.ranking.recommendation import Recommendation
@@ -21,12 +22,14 @@ __all__ = [
     "Finding",
     "Leaderboard",
     "Recommendation",
+    "Release",
     "Result",
     "ScreenerError",
     "Severity",
     "Standing",
     "Verdict",
     "diff",
+    "gate",
     "history",
     "rank",
     "screen",

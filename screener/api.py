@@ -1,5 +1,6 @@
 """The public Python API, which ``screener/__init__.py`` exports."""
 
+import math
 from collections.abc import Sequence
 from contextlib import closing
 from os import fspath
@@ -11,6 +12,7 @@ from screener.core.userfiles.quantities import check_pattern, parse_size
 from screener.db.database import Database
 from screener.db.runs import results
 from screener.diffing.changes import Diff
+from screener.diffing.release import Release, check_release
 from screener.judge.judgement import Result
 from screener.ranking.leaderboard import Leaderboard
 
@@ -32,6 +34,19 @@ def diff(a: PathArgument, b: PathArgument, **settings: Unpack[Settings]) -> Diff
     from screener.diffing.comparison import compare
 
     return compare(fspath(a), fspath(b), settings)
+
+
+def gate(
+    source: PathArgument,
+    candidates: PathArgument | Sequence[PathArgument],
+    *,
+    max_kl: float | None = None,
+    **settings: Unpack[Settings],
+) -> Release:
+    """Compare each file of a release with its source, as ``screener gate`` does."""
+    if max_kl is not None and not 0 <= max_kl < math.inf:
+        raise UsageError("--max-kl takes a number of nats, such as 0.1.")
+    return check_release(fspath(source), list(as_list(candidates)), settings, max_kl)
 
 
 def rank(

@@ -28,6 +28,8 @@ _CONFIG, _WRITER = "config.json", "transformers_version"
 _SIZES = ("hidden_size", "num_hidden_layers", "intermediate_size")
 _IN_LAYER = re.compile(r"\b\d+\..*weight")
 _TENSORS_READ, _VALUES_READ = 5, 4096
+_TENSORS_FOR_A_RELATIVE = 200  # An adapter may have changed only one kind.
+_BFLOAT16_STEP, _RELATED = 2**-7, 0.5
 
 _Shapes = Mapping[str, tuple[int, ...]]
 
@@ -38,9 +40,7 @@ def nearest_cached(folder: Folder) -> str | None:
         config = read_object(folder, _CONFIG)
         if not (alike := list(_cached_like(config))):
             return None
-        ours = _matrices(folder)
-        names = sorted(ours)[:: len(ours) // _TENSORS_READ or 1]
-        shapes = {name: ours[name].shape for name in names}
+        shapes = _some_shapes(folder)
         run = (folder.parent if is_save(folder.leaf) else None) or folder
         if not (saves := list(_saves(run, folder, shapes))):
             return None
@@ -60,6 +60,29 @@ def nearest_cached(folder: Folder) -> str | None:
         if possible:
             _point_out(run.name, name_some([model.target for model in possible]))
     return None
+
+
+def nearest_relative(folder: Folder) -> str | None:
+    """The cached model that is nearest to this one in its weights, without being a copy of it."""
+    with suppress(ScreenerError, OSError), np.errstate(all="ignore"):
+        alike = list(_cached_like(read_object(folder, _CONFIG)))
+        shapes = _some_shapes(folder, _TENSORS_FOR_A_RELATIVE) if alike else {}
+        if (ours := _sample(folder, shapes)) is None:
+            return None
+        distances = {
+            str(model.path): np.linalg.norm(ours - theirs) / np.linalg.norm(ours)
+            for model, _ in alike
+            if (theirs := _sample(model, shapes)) is not None
+            and not np.allclose(ours, theirs, rtol=_BFLOAT16_STEP / 2, atol=1e-7)
+        }
+        nearest = min(distances, key=distances.__getitem__, default=None)
+        return nearest if nearest and distances[nearest] < _RELATED else None
+    return None
+
+
+def _some_shapes(folder: Folder, count: int = _TENSORS_READ) -> _Shapes:
+    ours = _matrices(folder)
+    return {name: ours[name].shape for name in sorted(ours)[:: len(ours) // count or 1]}
 
 
 @lru_cache(maxsize=1000)  # So that each save of a run does not repeat it.

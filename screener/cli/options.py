@@ -68,6 +68,10 @@ ReferenceTextOption = Annotated[
         help="Held-out text, chats or pairs (.txt, .jsonl, .json, .csv, .parquet). Repeatable.",
     ),
 ]
+MaxKlOption = Annotated[
+    float | None,
+    Option(metavar="NATS", help="The most KL to allow. Default: what the file's type explains."),
+]
 SchedulerOption = Annotated[
     str | None,
     Option("--scheduler", metavar="ADDRESS", help="Measure on this Dask cluster's workers."),

@@ -2,22 +2,30 @@
 
 import logging
 import os
-from collections.abc import Sequence
-from contextlib import ExitStack, closing, suppress
+import re
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import cast
 
+from screener.checkpoints.ancestry import nearest_relative
+from screener.checkpoints.checkpoint import Checkpoint
 from screener.checkpoints.model_settings import differences, read_model_settings
 from screener.checkpoints.opening import Target
+from screener.checkpoints.provenance import declared_base
+from screener.checkpoints.vocabulary import Role
 from screener.core.depth import Depth
-from screener.core.errors import ProbeFailedError, UnreadableError
+from screener.core.errors import ProbeFailedError, ScreenerError, UnreadableError
 from screener.core.location import Location
+from screener.core.resources import Resources
 from screener.core.settings import Settings, database_file
 from screener.db.database import Database
 from screener.db.runs import facts
-from screener.diffing.changes import Diff, SettingChange, TensorChange
+from screener.diffing.changes import Diff, SettingChange
 from screener.diffing.stored import loss_changes
-from screener.diffing.tensors import compare_tensors
+from screener.diffing.tensors import TensorComparison, compare_tensors
+from screener.diffing.tune import Tune
 from screener.judge.entry import BaseRef, Entry
 from screener.judge.fold import Criteria, judge_entries, judge_run
 from screener.judge.judgement import Result
@@ -34,6 +42,8 @@ from screener.screening.plan import Plan, resources_of
 from screener.sources.targets import NO_BASE, resolve
 
 log = logging.getLogger(__name__)
+
+_CACHED = re.compile(r".*/models--([^/]+?)--([^/]+)/snapshots/\w+$")
 
 
 @dataclass(frozen=True)
@@ -59,74 +69,153 @@ class _Stored:
 
 
 def compare(a: str, b: str, settings: Settings, measurer: Measurer | None = None) -> Diff:
-    """The settings' ``base`` only supplies what either lacks: weights, a config or a tokenizer."""
-    plan, places = Plan.load(settings | {"base": a}), [resolve(a), resolve(b)]
-    recipe, given = plan.recipe, os.fspath(settings.get("base") or NO_BASE)
-    base = None if given == NO_BASE else resolve(given)
+    with open_comparer(a, settings, measurer) as comparer:
+        return comparer.compare(b)
+
+
+@contextmanager
+def open_comparer(
+    a: str, settings: Settings, measurer: Measurer | None = None
+) -> Iterator["Comparer"]:
+    """The settings' ``base`` is what A was tuned from. It also supplies what either side lacks."""
+    plan, place = Plan.load(settings | {"base": a}), resolve(a)
     resources = resources_of(settings)
-    notes: list[str] = []
     with ExitStack() as stack:
         stack.enter_context(single_threaded_blas)
         measurer = measurer or stack.enter_context(Measurer(resources))
         database = stack.enter_context(closing(Database(database_file(settings.get("db")))))
-        stored = _Stored(database, measurer)
-        if recipe.depth is Depth.PROBE:
-            log.info("Comparing %s with %s", *(place.name for place in places))
+        if plan.recipe.depth is Depth.PROBE:
             measurer.prober.warm_up()
-        targets = [
-            _open(
-                Target(place, stack, base, recipe.input_tensor, recipe.output_tensor), other, notes
-            )
-            for place, other in zip(places, reversed(places), strict=True)
-        ]
-        checkpoints = targets[0].checkpoint, targets[1].checkpoint
-        tensors: list[TensorChange] = []
-        unchecked = {"The tensors": "needs depth weights"}
-        if recipe.depth.reaches(Depth.WEIGHTS):
-            for target in targets:
-                with suppress(UnreadableError):  # Past the download cap, it is read by range.
-                    target.download(resources)
-            tensors, unchecked = compare_tensors(*checkpoints, resources.thread_count)
-        # The probe comes last, so that its models are still open for any follow-up.
-        unprobed = replace(recipe, depth=Depth.WEIGHTS) if recipe.depth is Depth.PROBE else recipe
-        for target in targets:
-            stored.measure(target, unprobed)
-        divergence = _probe(targets, stored, recipe)
-        measured = [stored.measure(target, recipe) for target in targets]
-        before, after = _judge(targets, measured, stored, plan)
-        changed = differences(*map(read_model_settings, checkpoints))
+        given = os.fspath(settings.get("base") or "")
+        base = resolve(given) if given not in ("", NO_BASE) else None
+        source = Target(place, stack, base, plan.recipe.input_tensor, plan.recipe.output_tensor)
+        _why_not_run(source)
+        yield Comparer(source, plan, _Stored(database, measurer), resources, given != NO_BASE)
 
-    if isinstance(divergence, str):
-        unchecked["The predictions"], kl, agreement = divergence, None, None
-    else:
-        kl, agreement = divergence.kl, divergence.top1_agreement
-        if divergence.share < 1:
-            unchecked[f"{1 - divergence.share:.0%} of the passages"] = "they are split differently"
-    losses = loss_changes(before.measurement, after.measurement)
-    expected = {domain for domain, text in recipe.reference.items() if not text.incidental}
-    if losses and (lacking := sorted(expected - losses.keys())):
-        notes.append(f"Too few passages of {', '.join(lacking)} have a loss for both to compare.")
-    return Diff(
-        before,
-        after,
-        tuple(SettingChange(*each) for each in changed),
-        tuple(tensors),
-        losses,
-        kl,
-        agreement,
-        unchecked,
-        tuple(notes),
-    )
+
+@dataclass
+class Comparer:
+    """Compares checkpoints with one source, which is opened, downloaded and measured once."""
+
+    source: Target
+    plan: Plan
+    stored: _Stored
+    resources: Resources
+    wants_base: bool
+
+    def compare(self, b: str) -> Diff:
+        recipe, notes, place = self.plan.recipe, list[str](), resolve(b)
+        if recipe.depth is Depth.PROBE:
+            log.info("Comparing %s with %s", self.source.location.name, place.name)
+        with ExitStack() as stack:
+            own = Target(place, stack, self.source.base, recipe.input_tensor, recipe.output_tensor)
+            targets = _open(self.source, place, notes), _open(own, self.source.location, notes)
+            weights, tune = self._weights(*targets)
+            # The probe comes last, so that its models are still open for any follow-up.
+            unprobed = (
+                replace(recipe, depth=Depth.WEIGHTS) if recipe.depth is Depth.PROBE else recipe
+            )
+            for target in targets:
+                self.stored.measure(target, unprobed)
+            divergence = _probe(targets, self.stored, recipe)
+            measured = [self.stored.measure(target, recipe) for target in targets]
+            before, after = _judge(targets, measured, self.stored, self.plan)
+            settings = _setting_changes(targets[0].checkpoint, targets[1].checkpoint)
+
+        unchecked = weights.unchecked
+        if isinstance(divergence, str):
+            unchecked["The predictions"], kl, agreement = divergence, None, None
+        else:
+            kl, agreement = divergence.kl, divergence.top1_agreement
+            if divergence.share < 1:
+                unchecked[f"{1 - divergence.share:.0%} of the passages"] = (
+                    "they are split differently"
+                )
+        losses = loss_changes(before.measurement, after.measurement)
+        expected = {domain for domain, text in recipe.reference.items() if not text.incidental}
+        if losses and (lacking := sorted(expected - losses.keys())):
+            notes.append(
+                f"Too few passages of {', '.join(lacking)} have a loss for both to compare."
+            )
+        return Diff(
+            before,
+            after,
+            settings,
+            tuple(weights.changes),
+            losses,
+            kl,
+            agreement,
+            unchecked,
+            (*notes, *weights.notes),
+            tune,
+        )
+
+    def _weights(self, a: Target, b: Target) -> tuple[TensorComparison, Tune | str | None]:
+        if not self.plan.recipe.depth.reaches(Depth.WEIGHTS):
+            return TensorComparison([], {"The tensors": "needs depth weights"}, {}, []), None
+        for target in (a, b):
+            with suppress(UnreadableError):  # Past the download cap, it is read by range.
+                target.download(self.resources)
+        base = self._base if self.wants_base else "--base is none"
+        start = None if isinstance(base, str) else base.checkpoint
+        found = compare_tensors(a.checkpoint, b.checkpoint, self.resources.thread_count, start)
+        if isinstance(base, str):
+            return found, base if any(each.relative_change for each in found.changes) else None
+        name = _CACHED.sub(r"\1/\2", base.location.name)
+        tune = Tune.of(name, found.projections)
+        if not found.projections:
+            return found, f"its weights do not line up with those of {name}"
+        if tune and not tune.is_clear:
+            return found, f"the change from {name} is too small to see through the rounding"
+        return found, tune
+
+    @cached_property
+    def _base(self) -> Target | str:
+        """What the source was tuned from, or why that is unknown.
+
+        A wrong relative can hide a lost tune, but never fails a sound file. So a guess is safe.
+        """
+        source, reason = self.source, "its base is unknown, so pass --base"
+        if (
+            read_model_settings(source.checkpoint)["quantization"]
+            and not source.checkpoint.weights.adapter
+        ):
+            return "the source is itself quantized"  # Its rounding would pass for a tune.
+        searches = (lambda folder: declared_base(folder, lambda _: None), nearest_relative)
+        for search in searches[:1] if source.base else searches:
+            try:
+                if place := source.base or ((name := search(source.folder)) and resolve(name)):
+                    base = Target(place, source.stack)
+                    if base.checkpoint.weights.tensors:
+                        return base
+            except ScreenerError as error:
+                reason = f"its base could not be read ({str(error).rstrip('.')})"
+        return reason
+
+
+def _setting_changes(a: Checkpoint, b: Checkpoint) -> tuple[SettingChange, ...]:
+    """A marker that is no longer special keeps its id, but is cut into pieces of ordinary text."""
+    changed = differences(read_model_settings(a), read_model_settings(b))
+    if (ours := a.vocabulary) and (theirs := b.vocabulary):
+        changed += [
+            (f"token type of {ours.tokens[token]:.60}", "special", "normal")
+            for token in sorted(ours.added.intersection(ours.in_use) - theirs.added)
+            if theirs.tokens.get(token) == ours.tokens[token] and ours.in_use[token] == Role.CHAT
+        ]
+    return tuple(SettingChange(*each) for each in changed)
+
+
+def _why_not_run(target: Target) -> str | None:
+    try:
+        return why_not(target.checkpoint)
+    except UnreadableError as error:
+        raise type(error)(f"{target.location.name}: {error}") from error
 
 
 def _open(target: Target, other: Location, notes: list[str]) -> Target:
     """If it has no base to borrow from, it borrows from the other checkpoint, and notes that."""
     name = target.location.name
-    try:
-        cannot_run = why_not(target.checkpoint)
-    except UnreadableError as error:
-        raise type(error)(f"{name}: {error}") from error
-    if cannot_run and target.borrowed == "":
+    if _why_not_run(target) and target.borrowed == "":
         with suppress(UnreadableError):
             if not why_not((second_try := replace(target, base=other)).checkpoint):
                 part = "base" if second_try.checkpoint.weights.adapter else "config or tokenizer"
@@ -144,9 +233,10 @@ def _probe(targets: Sequence[Target], stored: _Stored, recipe: Recipe) -> Diverg
             return f"{target.location.name}: {reason}"
     digest, prober = recipe.stages["probe"], stored.measurer.prober
     due = [all(s.recipe != digest for s in stored.stages(each, recipe)) for each in targets]
-    checkpoints = (target.checkpoint for target in targets)
+    checkpoints, source = (target.checkpoint for target in targets), targets[0]
+    options = {**recipe.probe_options, "source": (source.fingerprint, source.borrowed, digest)}
     try:
-        scores, divergence = prober.run("compare", *checkpoints, **recipe.probe_options, due=due)
+        scores, divergence = prober.run("compare", *checkpoints, **options, due=due)
     except (ProbeFailedError, UnreadableError) as error:
         return str(error)
     for target, readings in zip(targets, scores, strict=True):

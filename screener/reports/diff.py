@@ -10,7 +10,9 @@ from functools import partial
 from typing import Any
 
 from screener.core.choices import Format
+from screener.core.text import name_some
 from screener.diffing.changes import Diff
+from screener.diffing.tune import Tune
 from screener.judge.changes.scripts import drifted_rows
 from screener.reports.exam import ExamView, print_exam
 from screener.reports.line import line_in_words
@@ -127,10 +129,18 @@ def _summary(diff: Diff) -> list[str]:
             f"{departure.distance:.0%}. "
             f"They leave the last layer {departure.final_distance:.0%} apart."
         )
-    lines += line_in_words(diff.b)
+    lines += [*tune_in_words(diff), *line_in_words(diff.b)]
     if diff.kl is not None:
         lines.append(f"KL is {diff.kl:.2g} nats, and top-1 agreement {diff.top1_agreement:.1%}.")
     return lines
+
+
+def tune_in_words(diff: Diff) -> list[str]:
+    if not isinstance(tune := diff.tune, Tune):
+        return []
+    by_distance = sorted(tune.by_kind.items(), key=lambda each: -abs(each[1].value - 1))
+    kinds = name_some((f"{kind} {share.words}" for kind, share in by_distance), 8)
+    return [f"It has {tune.whole.words} of the change from {tune.base}. By kind: {kinds}."]
 
 
 def _tables(diff: Diff) -> list[tuple[list[Column], list[Row]]]:
@@ -190,8 +200,10 @@ def _percent(change: Change) -> str:
 
 def caveats(diff: Diff, objections: Sequence[str] | None) -> list[str]:
     notes = list(diff.notes)
+    if isinstance(diff.tune, str) and objections is not None:
+        notes.append(f"Whether it holds the tune went unchecked: {diff.tune}.")
     if flagged := [each.rule for each in diff.a.findings if each.severity != "notice"]:
-        notes.append(f"A has findings of its own: {', '.join(flagged)}.")
+        notes.append(f"{diff.a.checkpoint} has findings of its own: {', '.join(flagged)}.")
     if objections is None:  # Otherwise the gate's objections include these.
         notes += [f"{what} could not be compared: {why}" for what, why in diff.unchecked.items()]
     return notes

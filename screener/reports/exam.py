@@ -132,7 +132,7 @@ def title_of(scores: Sequence[Score | None]) -> str:
     return next(filter(None, scores)).title
 
 
-def side_by_side(cards: Mapping[str, Scorecard]) -> Table:
+def side_by_side(cards: Mapping[str, Scorecard], baseline: str = "base") -> Table:
     """A column for each checkpoint, after one for their baseline if they share it."""
     is_shared = len({card.baseline for card in cards.values()}) == 1
     rows: list[Row] = []
@@ -148,7 +148,7 @@ def side_by_side(cards: Mapping[str, Scorecard]) -> Table:
         )
     columns = [
         Column("title", "ability"),
-        Column("before", "base", ""),
+        Column("before", baseline, ""),
         *(Column(str(place), f"{name}  ", "") for place, name in enumerate(cards)),
         Column("margin", "error", ""),
     ]

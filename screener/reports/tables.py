@@ -21,6 +21,7 @@ Row = Mapping[str, Any]
 Line = Sequence[str]
 
 _STYLES = {"ok": "green", "warning": "yellow", "critical": "bold red", "unreadable": "magenta"}
+_STYLES |= {"passes": _STYLES["ok"], "fails": _STYLES["critical"]}
 _MARK_STYLES = {"▲": "green", "▼": "red"}
 _GUTTER = 2
 _FORMULA_STARTS = ("=", "+", "-", "@")

@@ -14,7 +14,8 @@ import screener
 from screener import Finding, Severity
 from screener.core.choices import Format
 from screener.diffing import comparison
-from screener.diffing.changes import SettingChange, TensorChange
+from screener.diffing.changes import LossChange, SettingChange, TensorChange
+from screener.diffing.rounding import allowance
 from screener.diffing.tensors import compare_tensors
 from screener.measure.measurer import Measurer
 from screener.measure.probe.prober import Prober
@@ -58,12 +59,16 @@ def scaled(name, factor):
     return model
 
 
+def four_bits(change):
+    return TensorChange(DOWN, change, dtype="Q4_K", allowance=allowance("Q4_K"))
+
+
 def moved(tensors, beyond=0):
     return {t.name: t.relative_change for t in tensors if t.relative_change > beyond}
 
 
 def tensors_of(a, b):
-    tensors, unchecked = compare_tensors(checkpoint_at(a), checkpoint_at(b), threads=1)
+    tensors, unchecked, *_ = compare_tensors(checkpoint_at(a), checkpoint_at(b), threads=1)
     assert not unchecked
     return tensors
 
@@ -91,6 +96,7 @@ def test_a_bfloat16_cast_passes_the_gate(cli, a, b, tmp_path):
     assert list(found) == [
         "settings",
         "tensors",
+        "tune",
         "loss_change",
         "exam",
         "departure",
@@ -305,6 +311,13 @@ def test_added_rows_are_left_out_of_the_comparison(a, b):
         ({"kl": 0.02, "tensors": [TensorChange(DOWN, 0.002, patterned=True)]}, None),
         ({"kl": 0.01, "top1_agreement": 0.01}, "top-1 agreement"),  # Two untrained models.
         ({"tensors": [TensorChange("visual.patch.weight", 2)]}, "text cannot show"),
+        ({"kl": 0.4, "top1_agreement": 0.7, "tensors": [four_bits(0.08)]}, None),
+        ({"kl": 1.4, "tensors": [four_bits(0.08)]}, "KL is 1.4"),
+        ({"tensors": [four_bits(0.3)]}, "(Q4_K explains 21.0%)"),
+        ({"tensors": [four_bits(0.08), TensorChange("norm", 0.01)]}, "norm by 1.0%"),
+        ({"loss_change": {"prose": LossChange(0.2, 0.01), "math": LossChange(0.3, 0.01)}}, None),
+        ({"loss_change": {"prose": LossChange(0, 0.01), "math": LossChange(0.5, 0.01)}}, "math"),
+        ({"loss_change": {"prose": LossChange(0, 0.01), "math": LossChange(0.5, 0.3)}}, None),
         ({"settings": [SettingChange("rope_theta", 10_000, 11_000)]}, "differ: rope_theta"),
         ({"settings": [SettingChange("model_type", "mistral", "llama")]}, None),
         ({"unchecked": {DOWN: "only in A"}}, "could not be compared"),
@@ -345,7 +358,7 @@ def test_only_a_finding_that_is_new_fails_the_gate(copied, rule, severity):
 )
 def test_a_tensor_that_cannot_be_compared_says_why(a, b, name, values, why):
     rewrite(shutil.copytree(a, b), lambda state: state | {name: values})
-    tensors, unchecked = compare_tensors(checkpoint_at(a), checkpoint_at(b), threads=1)
+    tensors, unchecked, *_ = compare_tensors(checkpoint_at(a), checkpoint_at(b), threads=1)
     assert (tensors[-1], unchecked) == (TensorChange(name, None), {name: why})
 
 

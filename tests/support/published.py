@@ -119,7 +119,7 @@ def _config(stated):
     if hasattr(defaults, "projection_hidden_size"):
         stated["projection_hidden_size"] = _SMALL["projection_hidden_size"]
     floats = json.loads(
-        json.dumps(stated | {"model_type": family}),
+        json.dumps(stated | {"model_type": family}).replace("1e+308", "Infinity"),
         object_hook=lambda d: {
             k: v for k, v in d.items() if k not in ("quantization_config", "auto_map")
         },

@@ -9,7 +9,6 @@ from screener.cli.options import ExitCode
 from screener.core.choices import Format
 from screener.core.errors import UsageError
 from screener.core.settings import Settings
-from screener.diffing.changes import MAX_KL
 
 
 @options.takes_settings
@@ -18,9 +17,7 @@ def diff(
     a: Annotated[str, Argument(metavar="A", help="The checkpoint before the change.")],
     b: Annotated[str, Argument(metavar="B", help="The checkpoint after it, in any format.")],
     same: Annotated[bool, Option("--same", help="Exit 1 unless the two behave alike.")] = False,
-    max_kl: Annotated[
-        float | None, Option(metavar="NATS", help=f"What --same allows. Default: {MAX_KL}.")
-    ] = None,
+    max_kl: options.MaxKlOption = None,
     html: Annotated[
         Path | None, Option(metavar="FILE", help="Also write a self-contained page.")
     ] = None,
@@ -28,8 +25,8 @@ def diff(
 ) -> None:
     """Show what changed between two checkpoints.
 
-    B is judged with A as its base. --base is for either's adapter, or a config or tokenizer that
-    it lacks. Measurements are stored and reused, and no verdict is.
+    B is judged with A as its base. --base is the model that A was tuned from, and supplies what
+    either lacks. Measurements are stored and reused, and no verdict is.
     """
     from screener import api
     from screener.cli.setup import log_to_stderr, with_config
@@ -42,7 +39,7 @@ def diff(
         page.check_writable(html)
     log_to_stderr()
     found = api.diff(a, b, **with_config(settings))
-    objections = found.objections(MAX_KL if max_kl is None else max_kl) if same else None
+    objections = found.objections(max_kl) if same else None
     print_diff(found, objections, output)
     if html:
         page.write_page(html, render_diff(found, objections))

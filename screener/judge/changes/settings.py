@@ -71,7 +71,7 @@ def setting_changes(now: Measurement, sources: Sequence[Measurement]) -> dict[st
 def changes_in_words(now: Measurement, source: Measurement) -> list[str]:
     """Every setting that differs, whether or not it is known to matter."""
     settings = differences(source.description.settings, now.description.settings)
-    return [*map(_spell_change, settings)]
+    return [*map(spell_change, settings)]
 
 
 def _split_changes(source: Measurement, now: Measurement) -> list[_Difference]:
@@ -158,11 +158,11 @@ def _exceeds(a: object, b: object) -> bool:
 
 
 def _reading(changed: Sequence[_Difference], source: Measurement) -> Reading:
-    evidence = f"{name_some(map(_spell_change, changed), 4)}, against {source.location.name}"
+    evidence = f"{name_some(map(spell_change, changed), 4)}, against {source.location.name}"
     return Reading(float(len(changed)), evidence=printable(evidence) if changed else "")
 
 
-def _spell_change(change: _Difference) -> str:
+def spell_change(change: _Difference) -> str:
     key, old, new = change
     if key == "chat_template":
         return f"the chat template {'is gone' if new is None else 'differs'}"

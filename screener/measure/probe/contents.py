@@ -91,6 +91,7 @@ _UNSAFE_KEY = re.compile(
     r"|chat_template|init_inputs|vocab|merges"
 )
 
+_HUGE = re.compile(r"\d(\.\d+)?e\+308(?=[,\]}])")
 _TEXT_LAYER = re.compile(r"(?:model\.|language_model\.|backbone\.)*layers\.(\d{1,6})\.")
 
 _DECODED_AT_ONCE = 1 << 21
@@ -160,7 +161,8 @@ def _contents(
     checkpoint: Checkpoint, described: tuple[Weight, ...], overrides: Mapping[str, Any]
 ) -> Contents:
     weights, config = checkpoint.weights, checkpoint.config
-    files = {"config.json": json.dumps(_inert(config)).encode()}
+    # Some writers of JSON put the largest float64 for infinity, and float32 cannot hold that.
+    files = {"config.json": _HUGE.sub("Infinity", json.dumps(_inert(config))).encode()}
     if weights.tokenizer_files:
         files |= weights.tokenizer_files()
     elif checkpoint.tokenizer_folder:

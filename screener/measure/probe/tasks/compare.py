@@ -4,7 +4,7 @@ Only the first model's final states are kept. Its head is run again beside the s
 is over the whole vocabulary, and no distribution is stored.
 """
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Hashable, Mapping, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -55,6 +55,9 @@ class _Pass:
         return outcomes
 
 
+_last_source: dict[Hashable, _Pass] = {}
+
+
 def compare(
     a: LanguageModel,
     b: LanguageModel,
@@ -62,18 +65,23 @@ def compare(
     budget: float | None = None,
     abilities: Sequence[str] = (),
     due: Sequence[bool] = (True, True),
+    source: Hashable = None,
 ) -> tuple[list[Readings | None], Divergence | str]:
     """Each model's scores if they are ``due``, and the divergence or why there is none.
 
     A model whose scores are stored reads only the text, and does not take the exam again.
+    ``source`` identifies the first model and the text, so that the next comparison can reuse them.
     """
-    first = _Pass()
+    first = (None if due[0] else _last_source.get(source)) or _Pass()
+    _last_source.clear()
     second = _Pass((a, first) if a.tokenizer_family == b.tokenizer_family else None)
     readings: list[Readings | None] = []
     for model, run, is_due in zip((a, b), (first, second), due, strict=True):
         readings.append(measure(model, reference, budget, abilities, run) if is_due else None)
-        if not is_due and second.against:
+        if not is_due and second.against and not run.kept:
             run(model, text_windows(model, reference, budget, abilities), LOSS)
+    if source is not None:
+        _last_source[source] = first
     pairs = [(first.kept[text], own) for text, own in second.kept.items() if text in first.kept]
     if not second.against:
         return readings, "the two have different tokenizers"
