@@ -26,7 +26,7 @@ from tests.support.published import conformance
 _TOKEN = re.compile(r"<[^\s<>{}'\"]{1,40}>|\[/?[A-Z_]{3,24}\]")
 _ANSWER = "The answer"
 _CHAT = [{"role": "user", "content": "Hello"}, {"role": "assistant", "content": _ANSWER}] * 2
-_OF_RANDOM_WEIGHTS = ("untrained", "no_turns")
+_OF_RANDOM_WEIGHTS = ("untrained", "no_turns", "never_stops", "runaway")
 
 
 def configs(path: str, *wanted: str) -> Iterator[Sequence[object]]:

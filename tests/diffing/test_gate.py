@@ -117,8 +117,12 @@ def test_a_marker_of_the_normal_type_fails(tmp_path):
 
 def test_a_quantized_file_is_compared_with_its_base(origin, tmp_path):
     file = as_gguf(tuned(lambda _: 0), tmp_path / "base-Q4_0.gguf", "Q4_0")
-    found = screener.screen(file, base=origin[0], depth="weights")
-    assert 0.05 < found.metrics["weight_change"] < 0.15
+    rule = {"name": "near", "severity": "notice", "message": "It is near its base."}
+    rule["when"] = "now.body_moved_from_base BETWEEN 0.06 AND 0.12"
+    Path("policy.yaml").write_text(yaml.safe_dump({"rules": [rule]}))
+    found = screener.screen(file, base=origin[0], depth="weights", policy="policy.yaml")
+    assert "near" in {finding.rule for finding in found.findings}
+    assert not [reason for reason in found.undecided.values() if "another kind" in reason]
 
 
 def test_the_source_runs_once_for_all_candidates():

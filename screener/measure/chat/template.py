@@ -18,7 +18,7 @@ _ANSWER = "Qx7answer7xQ"
 _NO_REASONING = {"enable_thinking": False, "thinking": False}
 _OPEN_THOUGHT = re.compile(r"<([\w:]*think\w*)>(\s*)\Z")
 _THOUGHTS = re.compile(r"<[/|\w:]*think[|\w]*>\s*", re.IGNORECASE)
-_SPEAKER = re.compile(r"assistant|model|bot\b|response|answer", re.IGNORECASE)
+_SPEAKER = re.compile(r"assistant|model|bot(?![a-z])|response|answer", re.IGNORECASE)
 _LEFT_OUT = "it leaves out {}"
 _NO_SYSTEM = _LEFT_OUT.format("the system's turn")
 
@@ -169,7 +169,7 @@ def _flaw(prompt: Prompt, asked: str, before: str) -> str:
 
 def _opens_a_turn(served: str, trained: str) -> bool:
     """Some models write the rest of the header themselves, as gpt-oss does its channel."""
-    return not _SPEAKER.search(trained.removeprefix(served))
+    return bool(_SPEAKER.search(served)) or not _SPEAKER.search(trained.removeprefix(served))
 
 
 def _system(prompt: Prompt) -> str:
