@@ -49,7 +49,8 @@ def size(config: Config, key: str) -> int | None:
 
 def prediction_layers(config: Config) -> range:
     """The numbers of the layers that only draft further tokens. They follow the model's own."""
-    count = size(config, "num_hidden_layers") or 0
+    if (count := size(config, "num_hidden_layers")) is None:
+        return range(0)
     return range(count, count + (size(config, "num_nextn_predict_layers") or 0))
 
 

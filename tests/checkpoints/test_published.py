@@ -32,6 +32,10 @@ def compressed(bits, kind, **more):
 
 BLOCKS = {"quant_method": "fp8", "weight_block_size": [128, 128]}
 LAYERS = {"mlp": {"quant_algo": "W4A16_NVFP4"}, "attention": {"quant_algo": "FP8"}}
+HYBRID = {
+    "layers_block_type": ["mamba", "moe", "attention", "moe"] * 2,
+    "time_step_limit": [0.0, 1e308],
+}
 OWN_CODE = {"auto_map": {"AutoConfig": "configuration.Config"}}
 KINDS = {
     "fp8 in a side file": (default("llama"), modelopt("FP8")),
@@ -39,6 +43,7 @@ KINDS = {
     "mixed": (default("qwen3"), modelopt("MIXED_PRECISION", quantized_layers=LAYERS)),
     "mxfp4": (default("gpt_oss", quantization_config={"quant_method": "mxfp4"}), {}),
     "prediction layer": (default("glm4_moe", num_nextn_predict_layers=1), {}),
+    "no count of layers": (default("nemotron_h", **HYBRID, num_nextn_predict_layers=1), {}),
     "scales as exponents": (
         default("qwen3", quantization_config=BLOCKS | {"scale_fmt": "ue8m0"}),
         {},
