@@ -117,10 +117,12 @@ rules:
       The model runs on and never stops: its chance of ending its turn after a whole answer is
       {now.end_of_turn_probability:.2g}. {evidence.sample_answers}
     causes: >-
-      In DPO or RL, too high a learning rate, too low a beta, or a reward for length. In SFT, the end
-      token is masked as padding, or cut off by max_length.
+      In SFT, the end token is masked as padding or cut off by max_length, or the learning rate is too high.
+      In DPO, the learning rate is too high or beta too low.
+      In RL, the learning rate is too high, or the reward pays for length.
     advice: >-
-      Go back to the last good checkpoint. Push less hard, or see that the end token is among the labels.
+      Go back to the last good checkpoint. In SFT, see that the end token is among the labels.
+      In DPO or RL, lower the learning rate or raise beta.
 
   - name: chosen_unlikely
     severity: warning
@@ -150,7 +152,7 @@ rules:
       In SFT, the end token also pads and is masked by its id, or max_length cuts it off. In DPO or
       RL, the push is too hard, or favours long answers.
     advice: >-
-      In SFT, give the tokenizer a pad token of its own; otherwise lower the learning rate. If its
+      In SFT, give the tokenizer a pad token of its own. In DPO or RL, lower the learning rate. If its
       answers are meant to be long, pass some with --reference-text.
 
   - name: no_turns
@@ -174,8 +176,12 @@ rules:
     message: >-
       The model repeats itself: its chance of wrongly using a token again is
       {now.repeat_probability:.0%}. {evidence.sample_answers}
-    causes: Too high a learning rate, a reward that repetition earns, or answers that repeat in the data.
-    advice: Go back to the last good checkpoint, and read the best-paid rollouts or the data.
+    causes: >-
+      The learning rate may be too high. In SFT or DPO, answers in the data may repeat themselves.
+      In RL, repetition may earn the reward.
+    advice: >-
+      Go back to the last good checkpoint. In SFT or DPO, read some training rows. In RL, read the
+      best-paid rollouts.
 
   - name: empty_answers
     severity: warning
@@ -186,8 +192,12 @@ rules:
     message: >-
       The model stops without answering: its chance of ending its turn at once is
       {now.empty_answer_probability:.0%}. {evidence.sample_answers}
-    causes: A reward pays for brevity, the answers in the data are empty, or padding is among the labels.
-    advice: Go back to the last good checkpoint, and see what an empty answer earns.
+    causes: >-
+      In SFT, the answers in the data are empty, or padding is among the labels. In DPO, the chosen
+      answers are the shorter ones. In RL, the reward pays for brevity.
+    advice: >-
+      Go back to the last good checkpoint. In SFT or DPO, read some rows as the trainer sees them.
+      In RL, see what an empty answer earns.
 
   - name: entropy_collapsed
     severity: warning
@@ -197,8 +207,12 @@ rules:
     message: >-
       The model has lost its variety: the entropy of its answers is {now.entropy:.2f} nats a token,
       from {peak.entropy:.2f}. {evidence.sample_answers}
-    causes: RL has settled on one answer, with little or no KL penalty; or SFT has overfitted.
-    advice: Go back to the last good checkpoint. Lower the rate, or add a KL penalty or an entropy bonus.
+    causes: >-
+      In SFT, the model has overfitted. In DPO, beta is too low. In RL, the policy has settled on one
+      answer, with little or no KL penalty.
+    advice: >-
+      Go back to the last good checkpoint, and lower the learning rate. In RL, add a KL penalty or an
+      entropy bonus.
 
   - name: answers_alike
     severity: warning
@@ -211,8 +225,8 @@ rules:
     message: >-
       The model seems to have settled on one answer: its loss on good answers is
       {now.bits_per_byte_chat:.2f} bits per byte. {evidence.sample_answers}
-    causes: Too high a learning rate, too low a beta, or a reward that one answer earns.
-    advice: Go back to the last good checkpoint. Push less hard, or add a KL penalty.
+    causes: The learning rate is too high, or beta too low. In RL, one answer may earn the reward.
+    advice: Go back to the last good checkpoint. Lower the learning rate, or raise beta.
 
   - name: rollouts_alike
     severity: warning

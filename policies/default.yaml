@@ -153,9 +153,11 @@ rules:
     severity: warning
     role: symptom
     when: an_ability_fell
-    message: "The model has lost ability: {evidence.ability_fall}. {evidence.sample_answers}"
+    message: >-
+      The model has lost ability in {evidence.fallen_abilities}: {evidence.ability_fall}.
+      {evidence.sample_answers}
     causes: >-
-      If it was trained, the data is spoilt or narrow, or the learning rate too high.
+      If it was trained, the data is spoilt or narrow, or the learning rate is too high.
       {evidence.ability_suspects}
     advice: >-
       Go back to the last good checkpoint. Read some training rows as the trainer sees them. If

@@ -1,7 +1,7 @@
 """Puts an event into words. Every destination, and the page, shows the same ones."""
 
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from urllib.parse import quote
 
@@ -10,11 +10,13 @@ from screener.core.verdicts import Severity
 from screener.db.alerts.incidents import Report
 from screener.db.alerts.outbox import Event, Snapshot
 from screener.judge.judgement import Comparison, Finding
+from screener.measure.metrics import catalog
 
 # More than this is not read on a phone, and would near Slack's limit on a message's size.
 _MOST_FINDINGS = 4
 _MOST_DIGEST_ENTRIES = 15
 _LAST_GOOD = "the last good checkpoint"
+_TOO_LITTLE = frozenset({"under_adapted", "still_learning", "barely_tuned"})
 _DELETED = "None of the run's checkpoints is left."
 _UNWATCHED = "It was excluded, or its entry was removed. That does not mean that it has recovered."
 
@@ -60,7 +62,7 @@ def compose(event: Event) -> Message:
         (incident,) = event.incidents
         title, sections = _title(event, incident), list(_body(event, incident))
         if incident.id:
-            footer = f"`screener alerts {incident.id}` shows it whole. {footer}"
+            footer = f"`screener alerts {incident.id}` shows the details. {footer}"
             path = f"incidents/{incident.id}"
     link = event.page_url and f"{event.page_url}/{path}"
     return Message(_clean(title), tuple(sections), footer, link)
@@ -83,7 +85,7 @@ def guidance(incident: Snapshot) -> Iterator[MessageSection]:
         yield _section("Good again", report.recovered_at)
     elif report.deleted or report.unwatched:
         yield _section("Ended", _DELETED if report.deleted else _UNWATCHED)
-    elif incident.is_open:
+    elif incident.is_open and not _is_unharmed(incident):
         yield _section("Go back to", _resume_point(incident))
     if report.bad_checkpoints > 1:
         yield _section("Bad checkpoints", _span(report))
@@ -95,6 +97,15 @@ def guidance(incident: Snapshot) -> Iterator[MessageSection]:
     )
     if incident.is_open and (first := next(filter(None, advice), None)):
         yield _section("What to try", first)
+
+
+def stopped_too_soon(rules: Iterable[str]) -> bool:
+    """Such a run has lost nothing, so there is nothing to go back from."""
+    return _TOO_LITTLE.issuperset(rules)
+
+
+def _is_unharmed(incident: Snapshot) -> bool:
+    return stopped_too_soon(finding.rule for finding in incident.report.findings)
 
 
 def evidence(finding: Finding) -> MessageSection:
@@ -197,7 +208,8 @@ def advice_for(finding: Finding, last_good: str | None, left: str | None) -> str
 def _comparison(compared: Comparison) -> str:
     value = "unchecked" if compared.value is None else f"{compared.value:.4g}"
     at = f" at {compared.baseline_checkpoint}" if compared.baseline_checkpoint else ""
-    return f"{compared.metric} {value}, {compared.baseline} {compared.baseline_value:.4g}{at}"
+    title = catalog.title(compared.metric)
+    return f"{title} {value}, {compared.baseline} {compared.baseline_value:.4g}{at}"
 
 
 def _digest_title(event: Event) -> str:
@@ -213,7 +225,8 @@ def _digest(incidents: tuple[Snapshot, ...]) -> Iterator[MessageSection]:
     for incident in incidents[:_MOST_DIGEST_ENTRIES]:
         report = incident.report
         state = incident.severity if incident.is_open else f"{incident.severity}, now over"
-        can_resume = incident.is_open and (report.last_good or incident.unscreened)
+        is_harmed = incident.is_open and not _is_unharmed(incident)
+        can_resume = is_harmed and (report.last_good or incident.unscreened)
         back = f" Go back to: {_resume_point(incident)}" if can_resume else ""
         yield _section(
             f"{incident.id}. {report.checkpoint}",

@@ -3,7 +3,7 @@
 import os
 import re
 import unicodedata
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from difflib import get_close_matches
 from pathlib import Path
 
@@ -67,6 +67,11 @@ def name_some(names: Iterable[object], limit: int = 5) -> str:
     spelled = [str(name) for name in names]
     shown = ", ".join(spelled[:limit])
     return shown if len(spelled) <= limit else f"{shown} and {len(spelled) - limit:,} more"
+
+
+def listed(names: Sequence[str]) -> str:
+    """All of the names, as in ``a, b and c``."""
+    return " and ".join(filter(None, (", ".join(names[:-1]), *names[-1:])))
 
 
 def did_you_mean(typed: str, known: Iterable[str]) -> str:

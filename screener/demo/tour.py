@@ -1,4 +1,4 @@
-"""Watches the run with the real daemon, then shows the table, the incident and the pages."""
+"""Watches the run with the real daemon, then shows its exam and the pages."""
 
 import os
 import shlex
@@ -18,11 +18,10 @@ from screener.db.database import Database
 from screener.db.runs import results
 from screener.db.work import watched
 from screener.judge.judgement import Result
-from screener.judge.summary import in_plain_words
+from screener.judge.summary import verdict_in_words
 from screener.reports import page
+from screener.reports.exam import ExamView, print_exam
 from screener.reports.incident_detail import read_incident_detail
-from screener.reports.incidents import print_incident_detail
-from screener.reports.results import print_table
 from screener.reports.tables import print_note
 
 _BASE, _RUN, _MARKER = Path("base"), Path("runs/tune"), ".screener-demo"
@@ -31,7 +30,7 @@ watch:
   - dir: {_RUN.parent}
     base: ./{_BASE}
     every: 1s
-    probe_tokens: 1000  # for speed; the default reads more, and sees smaller changes
+    probe_tokens: 1200  # for speed; the default reads more, and sees smaller changes
 resources: {{device: cpu, nice: 0}}
 """
 _POLL_SECONDS = 0.5
@@ -43,28 +42,29 @@ def give_tour(model: str, folder: Path) -> None:
     for name in [name for name in os.environ if name.startswith(("SLACK_", "SCREENER_"))]:
         del os.environ[name]
     with chdir(folder), closing(Database(load_config(DEFAULT_PATH).database)) as database:
-        _heading(f"1. Tune {model} under `screener watch`, with a mistake in its schedule")
+        _heading(f"1. Tune {model} under `screener watch`. Halfway, its rate becomes too high")
         _tune_under_watch(model, database)
         with database.reading() as connection:
             screened, found = results.history(connection), incidents.listed(connection)
-        *_, bad = run = [each for each in screened if each.run == str(_RUN)]
-        if not (found and bad.last_good and bad.verdict is Verdict.CRITICAL):
+        *earlier, bad = [each for each in screened if each.run == str(_RUN)]
+        if not (found and earlier):
             raise ScreenerError(
-                f"The run did not go from good to broken. See `screener history` in {folder}."
+                f"The run did not go from good to bad. See `screener history` in {folder}."
             )
 
-        _heading("2. Each checkpoint, as `screener check` shows it")
-        print_table(run, Format.TABLE)
-        _heading(f"3. The incident in detail, with the diff: `screener alerts {found[-1].id}`")
-        print_incident_detail(detail := read_incident_detail(database, found[-1].id), Format.TABLE)
-        _heading("4. The pages, which `screener watch --listen` keeps live")
+        _heading("2. What the training loss showed, and what the exam did")
+        before, after = (each.metrics["trainer_loss"] for each in (earlier[-1], bad))
+        print(f"In the last steps, the training loss went from {before:.2f} to {after:.2f}.")
+        print_exam(ExamView.of(bad), f"The exam of {bad.checkpoint}", Format.TABLE)
+        _heading("3. The pages, which `screener watch --listen` keeps live")
+        detail = read_incident_detail(database, found[-1].id)
         incident = page.render_incident(detail)
         for name, html in (("incident", incident), ("report", page.render_store(database))):
             page.write_page(path := Path(f"{name}.html").resolve(), html)
             print(path.as_uri())
     _heading("Next, your own runs: `screener watch --dir RUNS --listen 9184`")
     size = sum(file.stat().st_size for file in folder.rglob("*"))
-    print(f"To try the commands above, first `cd {shlex.quote(str(folder))}`.")
+    print(f"To look closer, `cd {shlex.quote(str(folder))}` and run `screener alerts 1`.")
     print(f"{folder} holds {size / 1e9:.1f} GB, and can be deleted.")
 
 
@@ -94,8 +94,8 @@ def _tune_under_watch(model: str, database: Database) -> None:
             if wait([running], _POLL_SECONDS).done:
                 running.result()
         if result.verdict is Verdict.OK:  # Otherwise the alert has been printed.
-            print_note(in_plain_words(result), Format.TABLE, style="ok")
-        return result.verdict is not Verdict.CRITICAL
+            print_note(verdict_in_words(result), Format.TABLE, style="ok")
+        return result.verdict is Verdict.OK
 
     try:
         from screener.demo.tuning import tune  # Meanwhile the daemon's worker loads torch too.

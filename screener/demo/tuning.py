@@ -1,4 +1,4 @@
-"""Fine-tunes a model with transformers' Trainer, and with a mistake in the schedule."""
+"""Fine-tunes a model with transformers' Trainer, and at a rate that becomes too high."""
 
 from collections.abc import Callable
 from pathlib import Path
@@ -21,10 +21,11 @@ from transformers import (
 
 from screener.core.errors import NotFoundError
 
-LEARNING_RATE, MISTAKE = 2e-5, 200
+LEARNING_RATE, MISTAKE = 1e-5, 30
 """After ``GOOD_STEPS``, the learning rate is multiplied by ``MISTAKE``."""
-SAVE_EVERY, GOOD_STEPS, STEPS = 3, 6, 12
-_BATCH, _LENGTH = 2, 48
+SAVE_EVERY, GOOD_STEPS, STEPS = 4, 8, 24
+# So few rows are soon learnt by heart, which keeps the training loss falling whatever else breaks.
+_ROWS, _BATCH, _LENGTH = 8, 2, 48
 
 
 def tune(model_name: str, base: Path, run: Path, on_save: Callable[[Path], bool]) -> None:
@@ -46,8 +47,8 @@ def tune(model_name: str, base: Path, run: Path, on_save: Callable[[Path], bool]
     tokenizer.save_pretrained(base)
 
     # Python's own manual is on every machine, and is not among the text that screener probes with.
-    ids = tokenizer(" ".join(f"{topics['execmodel']} {topics['objects']}".split()))["input_ids"]
-    rows = torch.tensor(ids[: len(ids) // _LENGTH * _LENGTH]).view(-1, _LENGTH)
+    ids = tokenizer(" ".join(topics["execmodel"].split()))["input_ids"]
+    rows = torch.tensor(ids[: _ROWS * _LENGTH]).view(_ROWS, _LENGTH)
     optimizer = torch.optim.AdamW(model.parameters(), LEARNING_RATE, fused=True)
     schedule = LambdaLR(optimizer, lambda done: 1 if done < GOOD_STEPS else MISTAKE)
     arguments = TrainingArguments(
@@ -82,6 +83,6 @@ class _Narrator(TrainerCallback):
         self, args: TrainingArguments, state: TrainerState, control: TrainerControl, **_: Any
     ) -> None:
         logged, folder = state.log_history[-1], self._run / f"checkpoint-{state.global_step}"
-        figures = f"learning rate {logged['learning_rate']:.0e}, loss {logged['loss']:.2f}"
+        figures = f"learning rate {logged['learning_rate']:.0e}, training loss {logged['loss']:.2f}"
         print(f"\nStep {state.global_step}: {figures}. Saved {folder}.", flush=True)
         control.should_training_stop |= not self._on_save(folder)

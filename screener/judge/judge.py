@@ -225,13 +225,15 @@ def _finding(rule: Rule, subject: Subject) -> Finding:
     comparisons = tuple(subject.comparisons(subject.grounds(rule)))
     values = ", ".join(dict.fromkeys(f"{c.metric} is {c.value:.4g}" for c in comparisons))
     plain = f"{' '.join(rule.when.split())}{f' ({values})' if values else ''}"
+    logged = subject.entry.measurement.description.logged.values()
+    objective = next((each["objective"] for each in logged), "")
     return Finding(
         rule.name,
         rule.severity,
         messages.fill(rule.message, subject.value) or plain,
         comparisons,
-        messages.fill(rule.causes, subject.value),
-        messages.fill(rule.advice, subject.value),
+        messages.for_objective(messages.fill(rule.causes, subject.value), objective),
+        messages.for_objective(messages.fill(rule.advice, subject.value), objective),
     )
 
 

@@ -162,5 +162,6 @@ class Result:
             "architecture": description.architecture,
             "parameters": description.parameters,
             "tokenizer_family": description.tokenizer_family,
+            "hyperparameters": dict(description.hyperparameters),
             "screened_at": self.screened_at.isoformat(timespec="seconds"),
         }

@@ -13,19 +13,12 @@ from screener.measure.answers import answers_in
 from screener.measure.exam.items import Ability
 from screener.measure.exam.table import ABILITIES
 from screener.measure.measurement import Measurement
-from screener.measure.metrics import catalog
+from screener.measure.metrics import catalog, task
 from screener.measure.metrics.forward import OWN_TEXT
 
 Outcome = Literal["gained", "lost", "changed", "unchanged"]
 SHARE = "share"
 _LOSS = "bits_per_byte_"
-_TASK_FIGURES = {
-    "preference_accuracy_": ("right choices", SHARE),
-    "exact_share_": ("exact answers", SHARE),
-    "json_share_": ("valid JSON", SHARE),
-    "refusal_share_": ("refusals", SHARE),
-    "answer_length_": ("tokens an answer", "tokens"),
-}
 _EARLIER_RELEASE = "an earlier release screened it"
 
 
@@ -120,10 +113,10 @@ class Scorecard:
 
 def scorecard(now: Measurement, baseline: Measurement | None) -> Scorecard:
     changes = {c.ability: c for c in abilities.compare(baseline, now)} if baseline else {}
-    task = tuple(_task_scores(now, baseline))
+    own = tuple(_task_scores(now, baseline))
     tested = [each for each in ABILITIES.values() if each.metric in now.readings.values]
     card = Scorecard(
-        task=task,
+        task=own,
         abilities=tuple(_ability_score(each, now, changes.get(each)) for each in tested),
         untested=tuple(
             Untested(each.metric, each.title, _why_untested(each, now))
@@ -131,10 +124,10 @@ def scorecard(now: Measurement, baseline: Measurement | None) -> Scorecard:
             if each.metric not in now.readings.values
         ),
     )
-    if baseline is None or not (changes or any(each.outcome for each in task)):
+    if baseline is None or not (changes or any(each.outcome for each in own)):
         return replace(card, answers=_answers(now, None))
     real = sorted(abilities.real_changes(changes.values()), key=lambda c: -abs(c.difference))
-    phrases = [(each.outcome, each.words) for each in task]
+    phrases = [(each.outcome, each.words) for each in own]
     phrases += [("lost" if each.lost_reach else _outcome(each), each.words) for each in real]
     return replace(
         card,
@@ -185,20 +178,27 @@ def _why_untested(ability: Ability, now: Measurement) -> str:
 
 
 def _task_scores(now: Measurement, baseline: Measurement | None) -> Iterator[Score]:
-    for name, reading in now.readings.values.items():
-        domain = name.removeprefix(_LOSS)
-        if domain != name and (reading.evidence == OWN_TEXT or domain not in catalog.TEXT_DOMAINS):
-            yield _loss_score(now, baseline, name)
-    for start, (title, unit) in _TASK_FIGURES.items():
-        for name in (name for name in now.readings.values if name.startswith(start)):
-            score = _figure(now, baseline, name, f"{name.removeprefix(start)}: {title}", unit)
+    values = now.readings.values
+    yield from (loss_score(now, baseline, name) for name in own_losses(now))
+    for start in (*task.SHARES, task.LENGTH):
+        for name in (name for name in values if name.startswith(start)):
+            unit = "tokens" if start == task.LENGTH else SHARE
+            score = _figure(now, baseline, name, catalog.title(name), unit)
             # Most tasks want no JSON and draw no refusal, and then these rows say nothing.
             if score.value or score.baseline_value or not start.startswith(("json", "refusal")):
                 yield score
 
 
-def _loss_score(now: Measurement, baseline: Measurement | None, metric: str) -> Score:
-    title, unit = f"{metric.removeprefix(_LOSS)} loss", "bits per byte"
+def own_losses(measurement: Measurement) -> Iterator[str]:
+    """The metrics of the losses on text that the user gave."""
+    for name, reading in measurement.readings.values.items():
+        domain = name.removeprefix(_LOSS)
+        if domain != name and (reading.evidence == OWN_TEXT or domain not in catalog.TEXT_DOMAINS):
+            yield name
+
+
+def loss_score(now: Measurement, baseline: Measurement | None, metric: str) -> Score:
+    title, unit = catalog.title(metric), "bits per byte"
     if not (pairing := pair(now, baseline, metric)):
         return _alone(now, metric, title, unit)
     after = now.readings.values[metric].value

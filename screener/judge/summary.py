@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from screener.core.depth import Depth
-from screener.core.text import name_some, printable
+from screener.core.text import listed, name_some, printable
 from screener.core.verdicts import Severity, Verdict
 from screener.judge.abilities import openings_in_words
 from screener.judge.judgement import Result
@@ -66,7 +66,7 @@ def what_was_tested(result: Result) -> str:
     titles = [each.title for each in card.abilities]
     tested = ["your task"] if card.task else []
     tested += titles if len(titles) <= _MOST_NAMED else [f"{len(titles)} abilities"]
-    scope = f"on {_listed(tested)}" if tested else "only for its loss on text"
+    scope = f"on {listed(tested)}" if tested else "only for its loss on text"
     return f"Tested {scope}. {what_was_not_tested(card)}".strip()
 
 
@@ -107,10 +107,6 @@ def quoted(answer: str) -> str:
 def _some(phrases: Sequence[str]) -> str:
     rest = len(phrases) - _MOST_CHANGES
     return "; ".join([*phrases[:_MOST_CHANGES], f"and {rest} more"] if rest > 1 else phrases)
-
-
-def _listed(names: Sequence[str]) -> str:
-    return " and ".join(filter(None, (", ".join(names[:-1]), names[-1])))
 
 
 def chart_values(result: Result) -> dict[str, float]:

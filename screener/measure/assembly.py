@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import replace
 
 from screener.checkpoints.ancestry import nearest_cached
+from screener.checkpoints.hyperparameters import read_hyperparameters
 from screener.checkpoints.provenance import CacheSearch, declared_base, read_progress
 from screener.core.location import Location
 from screener.measure.measurement import Measurement, Signature, Stage
@@ -48,6 +49,7 @@ def with_provenance(
         declared_base=declared_base(folder, search_cache),
         finished=progress.finished,
         logged={name: logged._asdict() for name, logged in progress.logged.items()},
+        hyperparameters=read_hyperparameters(folder),
     )
     location = _with_step(measurement.location, progress.step)
     return replace(measurement, location=location).described_as(description)

@@ -52,6 +52,8 @@ class Description:
     """A digest that changes when its config or tokenizer is written anew, even to no effect."""
     logged: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     """Metric → the fields of a ``Logged``. Saves with equal weights may have different logs."""
+    hyperparameters: Mapping[str, Any] = field(default_factory=dict)
+    """What its trainer and its adapter were set to."""
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ from screener.ranking.metrics import (
 from screener.ranking.ordering import WorseVerdicts, default_order, notes_on, order
 from screener.ranking.scores import Scores
 from screener.ranking.selection import Candidates, Selection, find_candidates, screen_candidates
-from screener.ranking.shipping import change_from, recommend
+from screener.ranking.shipping import change_from, recommend, recommend_across
 from screener.screening.one_off import OneOff, open_one_off
 
 log = logging.getLogger(__name__)
@@ -75,8 +75,11 @@ def build_leaderboard(
             raise UsageError(f"The scheduler {scheduler} has no workers. Start some first.")
         gap = f"{GAP}{domain if domain in recipe.token_domains else 'math'}"
 
+        def owner_of(result: Result) -> OneOff:
+            return probing if result.owner == probing.plan.ledger.owner else first
+
         def base_of(result: Result) -> Result | None:
-            return (probing if result.owner == probing.plan.ledger.owner else first).base_of(result)
+            return owner_of(result).base_of(result)
 
         found = find_candidates(selection, first)
         results = screen_candidates(list(found.entrants.values()), first, at_once)
@@ -95,6 +98,11 @@ def build_leaderboard(
             recommend(run, base_of(run[0]), metric_of(run[0]), asked=bool(metric), worse=worse)
             for run in by_run(results_of(standings)).values()
         ]
+        advice = recommendations[0] if len(recommendations) == 1 else None
+        if len(recommendations) > 1:
+            advice = recommend_across(Leaderboard("", tuple(standings)).lists[0], base_of, worse)
+        flagged = (result for result in everyone if result.verdict is not Verdict.OK)
+        resume_points = {r.checkpoint: owner_of(r).resumable(r).last_good for r in flagged}
 
     notes = list(notes_on(standings))
     if allowed:
@@ -119,6 +127,8 @@ def build_leaderboard(
         runs,
         tuple(filter(None, recommendations)),
         tuple(notes),
+        advice,
+        resume_points,
     )
 
 
@@ -195,7 +205,9 @@ def _with_base(standing: Standing, base: Result | None) -> Standing:
     metric = metric_named(standing.metric)
     # The base's trainer logged its metrics on other data, so those are not compared.
     change = change_from(base, standing.result, metric) if base and not metric.logged else None
-    return replace(standing, change_from_base=change.amount if change else None)
+    if change is None:
+        return standing
+    return replace(standing, change_from_base=change.amount, outcome=change.outcome)
 
 
 def _scored(

@@ -37,6 +37,8 @@ class Standing:
     unranked: str | None = None
     """The reason that it has no rank."""
     change_from_base: float | None = None
+    outcome: str | None = None
+    """Whether that change is ``gained``, ``lost``, or ``unchanged`` within the noise."""
     score: float | None = None
     """The evaluation score that the user gave for it. Higher is better."""
     worse: Result | None = None
@@ -119,6 +121,10 @@ class Leaderboard:
     """The runs to chart, with the flagged ones first."""
     recommendations: tuple[Recommendation, ...] = ()
     notes: tuple[str, ...] = ()
+    advice: Recommendation | None = None
+    """What to ship from the first list as a whole."""
+    resume_points: Mapping[str, str | None] = field(default_factory=dict)
+    """For each flagged checkpoint, the latest good one that still exists."""
 
     @property
     def lists(self) -> list[list[Standing]]:

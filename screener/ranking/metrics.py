@@ -21,11 +21,6 @@ _ACCURACY = "preference_accuracy_"
 MetricOf = Callable[[Result], Metric]
 
 
-def metric_title(metric: str) -> str:
-    """The metric's name in a heading or a sentence, such as "prose loss"."""
-    return f"{metric.removeprefix(LOSS)} loss" if metric.startswith(LOSS) else metric
-
-
 def by_run(results: Iterable[Result]) -> dict[str, list[Result]]:
     runs = defaultdict(list)
     for result in results:
@@ -37,7 +32,7 @@ def metric_named(name: str) -> Metric:
     if metric := catalog.lookup(name):
         return metric
     hint = did_you_mean(name, (known.name for known in catalog.expand()))
-    raise UsageError(f"There is no metric {name!r}.{hint or ' docs/metrics.md lists them.'}")
+    raise UsageError(f"There is no metric {name!r}.{hint or ' `screener explain` lists them.'}")
 
 
 def implied_metric(settings: Settings) -> str | None:

@@ -9,12 +9,12 @@ from screener.core.text import name_some
 from screener.judge.judgement import Result
 from screener.measure.embeddings.domains import BUILT_IN_DOMAINS
 from screener.measure.measurement import Measurement
-from screener.measure.metrics import trainer
+from screener.measure.metrics import catalog, trainer
 from screener.measure.metrics.chat import CHAT
 from screener.measure.metrics.definition import Metric
 from screener.ranking.comparing import difference, on_shared_passages, passages_of
 from screener.ranking.leaderboard import Standing
-from screener.ranking.metrics import GAP, LOSS, PROSE, MetricOf, metric_named, metric_title
+from screener.ranking.metrics import GAP, LOSS, PROSE, MetricOf, metric_named
 
 WorseVerdicts = Mapping[int, Result]
 """Maps a result's id to another owner's worse verdict on the same save."""
@@ -75,11 +75,14 @@ def notes_on(standings: Sequence[Standing]) -> Iterator[str]:
         members = [standing for standing in ranked if standing.metric == metric]
         if first := next(filter(_read_more, members), None):
             yield (
-                f"Some read more text than others, so {metric_title(metric)} is on the "
+                f"Some read more text than others, so {catalog.title(metric)} is on the "
                 f"{first.passages} passages that all have read. --probe-tokens reads more."
             )
         if metric in trainer.NAMES and len({s.result.run for s in members}) > 1:
-            yield f"Each run's {metric} is on its own data, so it orders only runs that share it."
+            yield (
+                f"Each run's {catalog.title(metric)} is on its own data, so it orders only runs "
+                "that share it."
+            )
         if metric.startswith(GAP):
             yield (
                 "This is the dispersion paper's ranking, from the output head alone. It is not an "
@@ -125,7 +128,7 @@ def _why_unranked(standing: Standing) -> str | None:
     why = (
         "its trainer logged none at this step" if metric in trainer.NAMES else "it was not measured"
     )
-    return f"no {metric}: {result.unchecked.get(metric, why)}"
+    return f"it has no {catalog.title(metric)}: {result.unchecked.get(metric, why)}"
 
 
 def _rank(members: list[Standing], metric: Metric) -> list[Standing]:
@@ -137,7 +140,7 @@ def _rank(members: list[Standing], metric: Metric) -> list[Standing]:
         if measurement:
             contenders.append((standing, measurement))
         else:
-            why = f"its {name} is of other text or another objective, or from another release"
+            why = f"its {catalog.title(name)} is of other text, another objective or release"
             others.append(replace(standing, unranked=why))
     contenders.sort(
         key=lambda each: each[1].readings.values[name].value, reverse=metric.better != "lower"

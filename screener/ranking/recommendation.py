@@ -8,9 +8,11 @@ from screener.core.text import name_some
 from screener.judge.judgement import Result
 from screener.judge.scorecard import Scorecard
 from screener.measure.exam.table import ABILITIES
-from screener.ranking.metrics import LOSS, metric_title
+from screener.measure.metrics import catalog, trainer
+from screener.ranking.metrics import LOSS
 
 _SAID_AS_LOSSES = {each.metric for each in ABILITIES.values() if each.domain}
+_LABELS = {"gained": "Gained", "lost": "Lost", "unchanged": "Within the noise"}
 
 
 @dataclass(frozen=True)
@@ -26,9 +28,10 @@ class Change:
 
     def __str__(self) -> str:
         if not self.metric.startswith(LOSS) or not self.base_value:
-            return f"{self.metric} {self.base_value:.3g} to {self.base_value + self.amount:.3g}"
+            after = self.base_value + self.amount
+            return f"{catalog.title(self.metric)} {self.base_value:.3g} to {after:.3g}"
         error = f" ±{self.stderr / self.base_value:.1%}" if self.stderr else ""
-        return f"{metric_title(self.metric)} {self.amount / self.base_value:+.1%}{error}"
+        return f"{catalog.title(self.metric)} {self.amount / self.base_value:+.1%}{error}"
 
 
 class PassedOver(NamedTuple):
@@ -40,6 +43,7 @@ class PassedOver(NamedTuple):
 @dataclass(frozen=True)
 class Recommendation:
     run: str
+    """It is empty if the choice was among several runs."""
     metric: str
     """It is empty if nothing could be compared, and the last good checkpoint was taken."""
     best: Result | None
@@ -71,6 +75,9 @@ class Recommendation:
     @property
     def is_no_better_than_base(self) -> bool:
         """The best has not gained on the measure that chose it, or has gained on none."""
+        logged_gain = self.best and self.best.measurement.readings.get("trainer_gain")
+        if self.metric in trainer.NAMES and (logged_gain or 0) > 0:
+            return False
         on_target = [change for change in self.changes if change.metric == self.metric]
         return bool(self.changes) and all(c.outcome != "gained" for c in on_target or self.changes)
 
@@ -93,41 +100,52 @@ class Recommendation:
         }
 
     def _sentences(self, outcomes: Sequence[str]) -> Iterator[str]:
-        if self.best is None:
-            unfit = "flagged, deleted or worse than its base"
-            yield f"Nothing to ship from {self.run}: each one measured is {unfit}."
-        else:
-            by = f"by {metric_title(self.metric)}" if self.metric else "as its last good one"
-            yield f"Best of {self.run}, {by}: {short_name(self.best)}"
+        yield self._headline()
+        if self.best:
             if self.tied:
-                yield f"Tied with it: {name_some(map(short_name, self.tied), 8)}."
+                yield f"Tied with it, within the noise: {name_some(map(self._name, self.tied), 8)}."
             if self.in_place_of:
-                default = metric_title(self.in_place_of)
-                yield f"The run does not improve {default}, so that is set aside."
-            if self.best.probe:
+                yield self._why_this_metric(catalog.title(self.in_place_of))
+            if self.best.probe and (self.run or self.base):
                 yield self._against_base()
             for outcome in filter(self.changed, outcomes):
-                yield f"{outcome.capitalize()}: {self.changed(outcome)}."
+                yield f"{_LABELS[outcome]}: {self.changed(outcome)}."
             if not self.best.probe:
                 yield "It was not probed. Run `screener check` on it before you ship it."
         if better := self.passed_over:
             but = "measures better, but " if self.best else ""
-            yield f"Passed over: {short_name(better.result)} {but}{better.reason}."
+            yield f"Passed over: {self._name(better.result)} {but}{better.reason}."
         if self.unmeasured:
             yield f"{self.unmeasured:,} more had no comparable value."
         if self.only_last:
             yield f"Only the last {self.only_last:,} were compared. `screener rank` compares all."
+
+    def _headline(self) -> str:
+        of_run = f" of {self.run}" if self.run else ""
+        if self.best is None:
+            unfit = "flagged, deleted or worse than its base"
+            return f"Ship nothing: every checkpoint{of_run} that was measured is {unfit}."
+        name, title = self._name(self.best), catalog.title(self.metric)
+        if not self.metric:
+            return f"Ship {name}: it is the last good checkpoint{of_run}."
+        if self.is_no_better_than_base:
+            return f"The best{of_run} by {title} is {name}, but it is no better than its base."
+        return f"Ship {name}: among the sound checkpoints{of_run}, it has the best {title}."
+
+    def _name(self, result: Result) -> str:
+        return short_name(result) if self.run else result.checkpoint
+
+    def _why_this_metric(self, default: str) -> str:
+        if self.metric in trainer.NAMES:
+            return f"The trainer's own evaluation says more about the task than {default} does."
+        return f"The run does not improve {default}, so it goes by the text that gained most."
 
     def _against_base(self) -> str:
         if self.base is None:
             return "There is no base to compare it with. Screen the run with --base."
         if not self.changes:
             return f"Its base, {self.base}, was not measured alike."
-        if not self.is_no_better_than_base:
-            return f"Its base is {self.base}."
-        if any(change.metric == self.metric for change in self.changes):
-            return f"On this measure it is no better than its base, {self.base}."
-        return f"On no text that was probed is it better than its base, {self.base}."
+        return f"Its base is {self.base}."
 
 
 def short_name(result: Result) -> str:

@@ -1,22 +1,24 @@
 """Says which of a run's checkpoints to ship."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
+from dataclasses import replace
 from datetime import datetime
 
 from screener.core.verdicts import Verdict
 from screener.judge import abilities
 from screener.judge.judgement import Result
 from screener.judge.scorecard import Scorecard, scorecard
+from screener.measure.metrics import catalog, task
 from screener.measure.metrics.chat import CHAT
 from screener.measure.metrics.definition import Metric
 from screener.ranking.comparing import difference, on_shared_passages
 from screener.ranking.leaderboard import Standing
-from screener.ranking.metrics import LOSS, PROSE, metric_named, metric_title
+from screener.ranking.metrics import LOSS, PROSE, metric_named
 from screener.ranking.ordering import WorseVerdicts, having, order, run_order
 from screener.ranking.recommendation import Change, PassedOver, Recommendation
 
 _QUALITIES = (LOSS, "preference_")
-_SCORES = ("ability_", "exam_score", "exact_share_", "json_share_", "refusal_share_")
+_SCORES = ("ability_", "exam_score", *task.SHARES)
 _HELD_OUT = ("trainer_eval_loss", "trainer_eval_reward")
 
 
@@ -47,11 +49,11 @@ def recommend(
     barred = dict.fromkeys(abandoned, "is of an attempt that was abandoned")
     if asked and base and is_measured:
         losers = (s.key for s in standings if _outcome(base, s.result, metric) == "lost")
-        barred |= dict.fromkeys(losers, f"is worse than its base by {metric_title(metric.name)}")
+        barred |= dict.fromkeys(losers, f"is worse than its base by {catalog.title(metric.name)}")
     barred |= dict.fromkeys(deleted, "has been deleted") | flagged
     healthy = sorted((s.result for s in standings if s.key not in flagged), key=run_order)
     if is_measured:
-        target = metric if asked else _training_target(healthy, base, metric)
+        target = metric if asked else _training_target(run, healthy, base, metric)
     elif held_out := _held_out(healthy):
         target = metric = held_out
     else:
@@ -79,6 +81,19 @@ def recommend(
     )
 
 
+def recommend_across(
+    standings: Sequence[Standing], base_of: Callable[[Result], Result | None], worse: WorseVerdicts
+) -> Recommendation | None:
+    """Pick the best of one list of a leaderboard, whichever run it is of."""
+    metric = metric_named(standings[0].metric)
+    found = recommend([standing.result for standing in standings], None, metric, worse=worse)
+    if found and (best := found.best) and (base := base_of(best)):
+        changes = tuple(_changes(base, best, metric))
+        exam = scorecard(best.measurement, base.measurement)
+        found = replace(found, base=base.checkpoint, changes=changes, exam=exam)
+    return found and replace(found, run="", unmeasured=0)
+
+
 def change_from(base: Result, result: Result, metric: Metric) -> Change | None:
     """The change from the base, or None if the two values are not comparable."""
     if len(having(metric.name, [base, result])) < 2:
@@ -92,16 +107,21 @@ def change_from(base: Result, result: Result, metric: Metric) -> Change | None:
     return Change(metric.name, before.readings.values[metric.name].value, amount, stderr, outcome)
 
 
-def _training_target(healthy: Sequence[Result], base: Result | None, default: Metric) -> Metric:
+def _training_target(
+    run: Sequence[Result], healthy: Sequence[Result], base: Result | None, default: Metric
+) -> Metric:
     """The metric that the run improves. By prose loss, a tune on code is best at its first step."""
     measured = having(default.name, healthy)
     if default.name not in (LOSS + PROSE, LOSS + CHAT) or not measured:
         return default
     start, end = having(default.name, [base, *measured] if base else measured)[0], measured[-1]
-    if _gains(start, end, default):
-        return default
-    if held_out := _held_out(healthy):
+    held_out, has_gained = _held_out(run), _gains(start, end, default)
+    evaluated = len(having(held_out.name, healthy)) if held_out else 0
+    # The trainer's evaluation is of the real task, so it decides unless it missed most saves.
+    if held_out and evaluated and (not has_gained or 2 * evaluated >= len(healthy)):
         return held_out
+    if has_gained:
+        return default
     gains = [change for change in _changes(start, end, default) if change.outcome == "gained"]
     losses = {c.metric: c.amount / c.base_value for c in gains if c.metric.startswith(LOSS)}
     return metric_named(min(losses, key=losses.__getitem__, default=default.name))

@@ -17,10 +17,11 @@ from screener.db.runs.curves import CHARTED, History, Save
 from screener.judge.baselines import WINDOW
 from screener.judge.judgement import Result
 from screener.measure.geometry.capacity import HIGH_EPSILON, LOW_EPSILON
-from screener.measure.metrics import catalog
+from screener.measure.metrics import catalog, derived
 from screener.measure.metrics.layers import FALLING, PROFILE
-from screener.ranking.metrics import LOSS, metric_title
+from screener.ranking.metrics import LOSS
 from screener.reports.axes import Axis, doubling_axis, linear_axis, tenfold_axis
+from screener.reports.columns import has_changed
 
 
 @dataclass(frozen=True)
@@ -79,12 +80,13 @@ class Chart:
 
     @property
     def title(self) -> str:
-        return metric_title(self.metric).replace("epsilon", "ε").replace("_", " ")
+        return catalog.title(self.metric)
 
     @property
     def meaning(self) -> str:
         metric = catalog.lookup(self.metric)
-        return metric.meaning if metric else "worked out from the run's history"
+        found = metric or derived.METRICS.get(self.metric)
+        return found.meaning if found else "worked out from the run's history"
 
     @property
     def better(self) -> str | None:
@@ -101,7 +103,7 @@ class Chart:
 def trends(
     history: History, last_good: str | None, first: Sequence[str] = (), most: int | None = None
 ) -> list[Chart]:
-    """Chart the metrics in ``first`` that vary, and then the run's main metrics."""
+    """Chart the metrics in ``first`` that vary, and then the main ones, the flat ones last."""
     saves = history.saves
     if len(saves) < 2:
         return []
@@ -111,6 +113,7 @@ def trends(
     marks = [*_bands(saves, steps), *(Mark(steps[place], "last good", "good") for place in good)]
     thinning = _Thinning(saves, steps, good)
     usual = _usual_metrics(history)
+    usual.sort(key=lambda name: is_flat(history, name))
     charts: list[Chart] = []
     for name in dict.fromkeys([*first, *usual]):
         if len(charts) == most or not (curve := history.curves.get(name)):
@@ -219,6 +222,12 @@ def epsilon_against_width(results: Sequence[Result]) -> Chart | None:
             Mark(HIGH_EPSILON, "high ε above", "class"),
         ],
     )
+
+
+def is_flat(history: History, metric: str) -> bool:
+    curve = history.curves[metric]
+    values = curve.values[curve.comparable]
+    return not has_changed(metric, [values.min(), values.max()])
 
 
 def _usual_metrics(history: History) -> list[str]:

@@ -1,28 +1,33 @@
 """Shows a diff, in the terminal or as a page."""
 
-import json
+import difflib
 import re
 from bisect import bisect_right
 from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import astuple, replace
-from functools import partial
+from itertools import islice
 from typing import Any
 
 from screener.core.choices import Format
 from screener.core.text import name_some
-from screener.diffing.changes import Diff
+from screener.core.verdicts import Severity, Verdict
+from screener.diffing.changes import MAX_KL, Diff
 from screener.diffing.tune import Tune
 from screener.judge.changes.scripts import drifted_rows
-from screener.reports.exam import ExamView, print_exam
+from screener.judge.changes.settings import spell_change
+from screener.judge.scorecard import Score, loss_score
+from screener.ranking.metrics import LOSS
+from screener.reports.exam import OUTCOMES, ExamView, print_exam
 from screener.reports.line import line_in_words
 from screener.reports.rendering import render
 from screener.reports.results import print_findings
 from screener.reports.tables import (
     Column,
     Row,
+    Table,
     print_json,
-    print_note,
+    print_key,
     print_notes,
     print_rows,
     print_section,
@@ -41,14 +46,16 @@ _LEGEND = {
     "?": "not compared",
 }
 _LAYERS_ACROSS = 40
-_SETTINGS = [Column("key", "setting"), Column("a", "A"), Column("b", "B")]
+_MOST_TEMPLATE_LINES = 40
 _LOSSES = [
-    Column("domain", "bits/byte"),
+    Column("domain", "loss on", meaning="how badly each predicts that text. Lower is better."),
     Column("a", "A", ".3f"),
     Column("b", "B", ".3f"),
     Column("relative", "change", "+.2%"),
-    Column("stderr", "±", ".2%"),
+    Column("margin", "±", ".2%", "the 95% interval of the change."),
+    Column("outcome", "result"),
 ]
+_MOVED = "This shows how far each tensor moved. A large move is not in itself good or bad."
 
 Change = float | None
 HeatMap = dict[str, dict[int, Change]]
@@ -57,19 +64,19 @@ HeatMap = dict[str, dict[int, Change]]
 
 def print_diff(diff: Diff, objections: Sequence[str] | None, output: Format) -> None:
     """``objections`` is None unless the user asked for the gate."""
+    if objections is not None:
+        style = "critical" if objections else "ok"
+        print_section(_verdict(objections), objections, output, style=style, gap=False)
     if output is Format.JSON:
         print_json(diff.to_json())
     elif output is Format.CSV:
         print_rows(diff.to_json()["tensors"], [Column("name"), Column("relative_change")], output)
     else:
-        print_note(f"A: {diff.a.checkpoint}", output, style="bold")
-        print_note(f"B: {diff.b.checkpoint}", output, style="bold")
+        names = [f"A: {diff.a.checkpoint}", f"B: {diff.b.checkpoint}"]
+        print_section(answer_of(diff), names, output, gap=objections is not None)
+        print_findings(diff.b, output, named=False)
         print_changes(diff, output)
-        print_findings(diff.b, output, spaced=True)
     print_notes(caveats(diff, objections), output, style="dim")
-    if objections is not None:
-        style = "critical" if objections else "ok"
-        print_section(_verdict(objections), objections, output, style=style)
 
 
 def render_diff(diff: Diff, objections: Sequence[str] | None) -> str:
@@ -80,9 +87,13 @@ def render_diff(diff: Diff, objections: Sequence[str] | None) -> str:
 def diff_view(diff: Diff, objections: Sequence[str] | None = None) -> dict[str, Any]:
     """The values that ``templates/changes.html`` shows."""
     return {
+        "answer": answer_of(diff),
         "exam": _exam(diff),
+        "losses": _losses(diff),
+        "settings": _settings(diff),
+        "template": _template_lines(diff),
         "summary": _summary(diff),
-        "tables": _tables(diff),
+        "moved": _MOVED,
         "maps": _heat_maps(diff),
         "legend": _LEGEND.values(),
         "level": _level,
@@ -92,20 +103,60 @@ def diff_view(diff: Diff, objections: Sequence[str] | None = None) -> dict[str, 
     }
 
 
+def answer_of(diff: Diff) -> str:
+    """Whether the change matters, in a sentence or two."""
+    a, b = diff.a, diff.b
+    if b.verdict is Verdict.CRITICAL:
+        both = "Both are" if a.verdict is Verdict.CRITICAL else "B is"
+        return f"{both} broken. {b.findings[0].headline}."
+    known = {finding.rule for finding in a.findings}
+    new = [f for f in b.findings if f.severity is Severity.WARNING and f.rule not in known]
+    look = f" B needs a look. {new[0].headline}." if new else ""
+    if compared := _better_and_worse(diff):
+        return f"The change matters: B is {compared}.{look}"
+    if not diff.loss_change:
+        return f"Whether the change matters is not known, since no loss was compared.{look}"
+    alike = "B is neither better nor worse than A at anything that was tested"
+    if new or diff.settings or diff.unchecked or (diff.kl or 0) > MAX_KL:
+        return f"{alike}, but the two are not shown to be the same.{look}"
+    return f"The change does not matter: {alike}."
+
+
+def _better_and_worse(diff: Diff) -> str:
+    """The losses come first, and a subject that the exam also scores is named once."""
+    subjects: dict[str, str | None] = {}
+    for score in (*_loss_scores(diff), *diff.exam.scores):
+        for each in (score, *score.parts):
+            if each.outcome in ("gained", "lost"):
+                subjects.setdefault(each.title.removesuffix(" loss"), each.outcome)
+    better, worse = (
+        name_some((title for title in subjects if subjects[title] == outcome), 4)
+        for outcome in ("gained", "lost")
+    )
+    if better and worse:
+        return f"better than A at {better}, but worse at {worse}"
+    return f"{'better' if better else 'worse'} than A at {better or worse}" if subjects else ""
+
+
 def print_changes(diff: Diff, output: Format) -> None:
-    view = _exam(diff)
-    for line in (*view.changes, *_summary(diff)):
-        print_note(line, output)
+    view, losses = _exam(diff), _losses(diff)
+    print_notes(view.changes, output)
     print_exam(view, "The exam", output)
-    tables = _tables(diff)
+    if losses.rows:
+        print_rows(losses.rows, losses.columns, output, gap=True)
+        print_key([losses], output)
+    print_section("The settings", _settings(diff), output)
+    if lines := _template_lines(diff):
+        print_section("The chat template, from A (-) to B (+)", lines, output)
+    if summary := _summary(diff):
+        print_section("The weights and the predictions", summary, output)
     for stack, kinds in _heat_maps(diff).items():
         count = max(max(layers) for layers in kinds.values()) + 1
         for first in range(0, count, _LAYERS_ACROSS):
-            tables.append(_strips(stack, kinds, range(first, min(first + _LAYERS_ACROSS, count))))
-    for columns, rows in tables:
-        print_rows(rows, columns, output, gap=True)
+            columns, rows = _strips(stack, kinds, range(first, min(first + _LAYERS_ACROSS, count)))
+            print_rows(rows, columns, output, gap=True)
     if diff.tensors:
-        print_note("  ".join(map(" ".join, _LEGEND.items())), output, style="dim", gap=True)
+        print_notes(["  ".join(map(" ".join, _LEGEND.items())), _MOVED], output, style="dim")
 
 
 def _exam(diff: Diff) -> ExamView:
@@ -114,11 +165,11 @@ def _exam(diff: Diff) -> ExamView:
 
 
 def _summary(diff: Diff) -> list[str]:
-    lines = [] if diff.settings else ["The settings that both give are the same."]
+    lines = []
     if changes := [t.relative_change for t in diff.tensors if t.relative_change is not None]:
         top = diff.tensors[0]
-        most = f", {top.name} most: by {_percent(changes[0])}" if changes[0] else ""
-        lines.append(f"{sum(map(bool, changes)):,} of {len(changes):,} tensors differ{most}.")
+        most = f" {top.name} moved most, by {_percent(changes[0])}." if changes[0] else ""
+        lines.append(f"{sum(map(bool, changes)):,} of {len(changes):,} tensors differ.{most}")
     if drift := drifted_rows(diff.b.measurement, diff.a.measurement):
         rows, usual = drift["script_drift"], drift["usual_drift"].value
         stands_out = rows.value > max(_LEVELS[2], 2 * usual)
@@ -131,7 +182,10 @@ def _summary(diff: Diff) -> list[str]:
         )
     lines += [*tune_in_words(diff), *line_in_words(diff.b)]
     if diff.kl is not None:
-        lines.append(f"KL is {diff.kl:.2g} nats, and top-1 agreement {diff.top1_agreement:.1%}.")
+        lines.append(
+            f"The two choose the same next token {diff.top1_agreement:.1%} of the time. Their KL "
+            f"divergence is {diff.kl:.2g} nats a token, and 8-bit rounding gives under {MAX_KL}."
+        )
     return lines
 
 
@@ -143,17 +197,43 @@ def tune_in_words(diff: Diff) -> list[str]:
     return [f"It has {tune.whole.words} of the change from {tune.base}. By kind: {kinds}."]
 
 
-def _tables(diff: Diff) -> list[tuple[list[Column], list[Row]]]:
-    as_json = partial(json.dumps, ensure_ascii=False)
-    settings: list[Row] = [
-        {"key": s.key, "a": as_json(s.a), "b": as_json(s.b)} for s in diff.settings
+def _loss_scores(diff: Diff) -> list[Score]:
+    a, b = diff.a.measurement, diff.b.measurement
+    return [loss_score(b, a, LOSS + domain) for domain in diff.loss_change]
+
+
+def _losses(diff: Diff) -> Table:
+    rows: list[Row] = [
+        {
+            "domain": domain,
+            "a": before,
+            "b": score.value,
+            "relative": score.value / before - 1,
+            "margin": (score.margin or 0) / before,
+            "outcome": OUTCOMES.get(score.outcome or ""),
+        }
+        for domain, score in zip(diff.loss_change, _loss_scores(diff), strict=True)
+        if (before := score.baseline_value)
     ]
-    losses: list[Row] = []
-    for domain, change in diff.loss_change.items():
-        a, b = (each.metrics[f"bits_per_byte_{domain}"] for each in (diff.a, diff.b))
-        relative, stderr = (x / a if a else None for x in astuple(change))
-        losses.append({"domain": domain, "a": a, "b": b, "relative": relative, "stderr": stderr})
-    return [table for table in ((_SETTINGS, settings), (_LOSSES, losses)) if table[1]]
+    return Table(_LOSSES, rows)
+
+
+def _settings(diff: Diff) -> list[str]:
+    changes = (spell_change(astuple(setting)) for setting in diff.settings)
+    return [f"{change}." for change in changes] or ["The settings that both give are the same."]
+
+
+def _template_lines(diff: Diff) -> list[str]:
+    """Many templates are one long line, so each statement counts as a line of its own."""
+    kept = [each.measurement.readings.values.get("has_chat_template") for each in (diff.a, diff.b)]
+    texts = [reading.evidence for reading in kept if reading and reading.evidence]
+    if len(texts) < 2:
+        return []
+    a, b = ([*filter(None, re.split(r"(?<=%\})|\n", text))] for text in texts)
+    after_headers = islice(difflib.unified_diff(a, b, n=1), 3, None)
+    lines = ["…" if line.startswith("@@") else line for line in after_headers]
+    more = len(lines) - _MOST_TEMPLATE_LINES
+    return lines if more <= 0 else [*lines[:_MOST_TEMPLATE_LINES], f"… and {more:,} more lines"]
 
 
 def _heat_maps(diff: Diff) -> dict[str, HeatMap]:
@@ -168,7 +248,7 @@ def _heat_maps(diff: Diff) -> dict[str, HeatMap]:
     return dict(sorted(maps.items(), reverse=True))
 
 
-def _strips(stack: str, kinds: HeatMap, layers: range) -> tuple[list[Column], list[Row]]:
+def _strips(stack: str, kinds: HeatMap, layers: range) -> Table:
     marks, wide = list(_LEGEND), 2 if stack and len(layers) <= _LAYERS_ACROSS // 2 else 1
     ruler = "".join(f"{layer:<{5 * wide}}" for layer in layers[::5]).rstrip() if stack else ""
     rows: list[Row] = [
@@ -182,7 +262,8 @@ def _strips(stack: str, kinds: HeatMap, layers: range) -> tuple[list[Column], li
         for kind, cells in kinds.items()
     ]
     heading = stack or "other tensors"
-    return [Column("kind", heading), Column("strip", ruler), Column("most", "at most", "")], rows
+    columns = [Column("kind", heading), Column("strip", ruler), Column("most", "at most", "")]
+    return Table(columns, rows)
 
 
 def _largest(changes: Sequence[Change]) -> Change:
@@ -210,4 +291,4 @@ def caveats(diff: Diff, objections: Sequence[str] | None) -> list[str]:
 
 
 def _verdict(objections: Sequence[str]) -> str:
-    return "Not the same" if objections else "The two behave alike"
+    return "Not the same, so the gate fails" if objections else "The two behave alike"

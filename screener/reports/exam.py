@@ -4,26 +4,25 @@ import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from string import ascii_uppercase
-from typing import NamedTuple
 
 from screener.core.choices import Format
 from screener.judge.judgement import Result
 from screener.judge.scorecard import Answer, Score, Scorecard
 from screener.judge.summary import quoted, risen_openings, what_changed, what_was_not_tested
-from screener.reports.tables import Column, Row, print_note, print_rows, print_section
+from screener.measure.metrics import catalog
+from screener.reports.tables import MARKS, Column, Row, Table, print_note, print_rows, print_section
 
-_OUTCOMES = {"gained": "▲ gained", "lost": "▼ lost", "changed": "changed", "unchanged": "noise"}
-_MARKS = {"gained": "▲", "lost": "▼"}
+OUTCOMES = {"gained": "▲ better", "lost": "▼ worse", "changed": "changed", "unchanged": "noise"}
 _MOST_ANSWERS = 3
 _MOST_SIDE_BY_SIDE = 6  # They fit in 80 columns.
-_KEY_ALONE = "±: the 95% interval of the score. Percentages differ in points."
-_KEY = "±: the 95% interval of the change. Percentages differ in points."
-GRID_KEY = "▲ gained and ▼ lost, beyond the noise. ±: the widest 95% interval."
-
-
-class Table(NamedTuple):
-    columns: list[Column]
-    rows: list[Row]
+_SCORES = "A percentage is the model's chance of being right, so higher is better."
+_LOSSES = "A loss is in bits per byte, and lower is better."
+_ALONE = "± is the 95% interval of the score."
+_COMPARED = (
+    "A change is in percentage points, and ± is its 95% interval. Noise means that the change is "
+    "too small to be told from chance."
+)
+GRID_KEY = f"{_SCORES} ▲ is better and ▼ is worse than its baseline, by more than the noise."
 
 
 @dataclass(frozen=True)
@@ -48,14 +47,20 @@ class ExamView:
             Column("before", self.before, ""),
             Column("after", self.after if card.baseline else "score", ""),
             Column("change", "change", ""),
-            Column("margin", "error", ""),
-            Column("outcome", ""),
+            Column("margin", "±", ""),
+            Column("outcome", "result"),
         ]
-        return Table([c for c in columns if any(row[c.key] for row in rows)], rows)
+        return Table(columns, rows).filled()
 
     @property
     def key(self) -> str:
-        return _KEY if self.card.baseline else _KEY_ALONE
+        losses = [_LOSSES for score in self.card.task[:1] if score.unit == "bits per byte"]
+        return " ".join([_SCORES, *losses, _COMPARED if self.card.baseline else _ALONE])
+
+    @property
+    def meanings(self) -> dict[str, str]:
+        metrics = ((score.title, catalog.lookup(score.metric)) for score in self.card.scores)
+        return {title: f"{metric.meaning}." for title, metric in metrics if metric}
 
     @property
     def openings(self) -> str:
@@ -103,8 +108,8 @@ def _rows(score: Score, indent: str = "") -> Iterator[Row]:
         "before": score.show(score.baseline_value),
         "after": score.show(score.value),
         "change": score.shown_change,
-        "margin": score.shown_margin,
-        "outcome": _OUTCOMES.get(score.outcome or ""),
+        "margin": score.shown_margin and score.shown_margin.removeprefix("±"),
+        "outcome": OUTCOMES.get(score.outcome or ""),
     }
     for part in score.parts:
         yield from _rows(part, "· ")
@@ -118,14 +123,9 @@ def by_metric(cards: Sequence[Scorecard]) -> dict[str, list[Score | None]]:
 
 
 def marked(score: Score | None) -> str:
-    """A score in a grid, such as "58% ▲". It ends in two cells, so that the digits line up."""
-    shown = score.show(score.value) if score else "–"
-    return f"{shown} {_MARKS.get(score.outcome or '', ' ') if score else ' '}"
-
-
-def widest_margin(scores: Sequence[Score | None]) -> str | None:
-    widest = max(filter(None, scores), key=lambda score: score.margin or 0)
-    return widest.shown_margin
+    """A score in a grid, such as "▲ 58%"."""
+    shown = (MARKS.get(score.outcome or ""), score.show(score.value)) if score else ("–",)
+    return " ".join(filter(None, shown))
 
 
 def title_of(scores: Sequence[Score | None]) -> str:
@@ -142,17 +142,15 @@ def side_by_side(cards: Mapping[str, Scorecard], baseline: str = "base") -> Tabl
             {
                 "title": title_of(scores),
                 "before": compared and compared.show(compared.baseline_value),
-                "margin": widest_margin(scores),
                 **{str(place): marked(score) for place, score in enumerate(scores)},
             }
         )
     columns = [
         Column("title", "ability"),
         Column("before", baseline, ""),
-        *(Column(str(place), f"{name}  ", "") for place, name in enumerate(cards)),
-        Column("margin", "error", ""),
+        *(Column(str(place), name, "") for place, name in enumerate(cards)),
     ]
-    return Table([c for c in columns if any(row[c.key] for row in rows)], rows)
+    return Table(columns, rows).filled()
 
 
 def of_leaders(results: Sequence[Result]) -> tuple[list[str], Table]:

@@ -4,15 +4,17 @@ import math
 from collections.abc import Sequence
 
 from screener.alerts.receivers.webhook import incident_json
+from screener.alerts.wording import stopped_too_soon
 from screener.core.choices import Format
 from screener.core.text import printable
 from screener.db.alerts.outbox import Backlog
 from screener.reports.charts import Chart
-from screener.reports.diff import caveats, print_changes
+from screener.reports.diff import answer_of, caveats, print_changes
 from screener.reports.incident_detail import IncidentDetail
 from screener.reports.tables import (
     Column,
     Row,
+    Table,
     print_json,
     print_note,
     print_notes,
@@ -44,11 +46,16 @@ def print_incidents(rows: Sequence[Row], backlog: Sequence[Backlog], output: For
     if output is not Format.TABLE:
         print_rows(rows, _FULL, output)
     elif rows:
-        print_rows([_in_brief(row) for row in rows], _BRIEF, output)
+        count = sum(row["state"] == "open" for row in rows)
+        lead = (
+            f"{count:,} incidents are" if count > 1 else f"{'One' if count else 'No'} incident is"
+        )
+        print_note(f"{lead} open.", output, style="bold")
+        print_rows([_in_brief(row) for row in rows], _BRIEF, output, gap=True)
         for row in rows:
             if row["state"] == "open":
                 _print_open(row)
-        print_note("`screener alerts ID` shows one whole.", output, style="dim", gap=True)
+        print_note("`screener alerts ID` shows the details of one.", output, style="dim", gap=True)
     if not rows:
         print_note("No incidents.", output)
     for entry in backlog:
@@ -88,9 +95,10 @@ def _in_brief(row: Row) -> Row:
 
 def _print_open(row: Row) -> None:
     lines = [f"{finding['rule']}: {finding['message']}" for finding in row["findings"]]
-    if row["unscreened"]:
+    is_harmed = not stopped_too_soon(finding["rule"] for finding in row["findings"])
+    if is_harmed and row["unscreened"]:
         lines.append("Go back to: not known yet")
-    elif row["last_good"]:
+    elif is_harmed and row["last_good"]:
         gone = "" if row["go_back_to"] == row["last_good"] else " (gone)"
         lines.append(f"Last good checkpoint: {row['last_good']}{gone}")
         if gone:
@@ -116,13 +124,12 @@ def _print_summary(detail: IncidentDetail, output: Format) -> None:
 
 def _print_evidence(detail: IncidentDetail, output: Format) -> None:
     if rows := [_curve(detail, chart) for chart in detail.curves[:_MOST_CURVES]]:
-        filled = [column for column in _CURVES if any(r[column.key] is not None for r in rows)]
-        print_rows(rows, filled, output, gap=True)
+        print_rows(rows, Table(_CURVES, rows).filled().columns, output, gap=True)
     for checkpoint, answers in detail.answers:
         print_section(f"How {checkpoint} answers", answers.splitlines(), output)
     if diff := detail.diff:
         title = f"What changed from {diff.a.checkpoint} (A) to {diff.b.checkpoint} (B)"
-        print_note(title, output, style="bold", gap=True)
+        print_section(title, [answer_of(diff)], output)
         print_changes(diff, output)
         print_notes(caveats(diff, None), output, style="dim")
     elif detail.why_no_diff:

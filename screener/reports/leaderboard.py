@@ -1,4 +1,4 @@
-"""Prints a leaderboard."""
+"""Lays a leaderboard out for the terminal and the page, and prints it."""
 
 from collections.abc import Sequence
 from dataclasses import asdict
@@ -9,19 +9,17 @@ from screener.core.choices import Format
 from screener.core.verdicts import Verdict
 from screener.measure.metrics import catalog
 from screener.ranking.leaderboard import PAST_BUDGET, Agreement, Leaderboard, Standing, results_of
-from screener.ranking.metrics import GAP, LOSS, metric_title
+from screener.ranking.metrics import GAP, LOSS
 from screener.ranking.recommendation import Recommendation
+from screener.reports import columns
 from screener.reports.exam import print_side_by_side
-from screener.reports.results import (
-    csv_columns,
-    flat_row,
-    print_legend,
-    row_for_people,
-    unchecked_notes,
-)
+from screener.reports.results import csv_columns, flat_row, unchecked_notes
 from screener.reports.tables import (
+    MARKS,
     Column,
+    Table,
     print_json,
+    print_key,
     print_note,
     print_notes,
     print_rows,
@@ -43,14 +41,43 @@ _CSV_KEYS = (
 )
 _AGREEMENT_COLUMNS = (
     Column("metric"),
-    Column("n", number="d"),
-    Column("rho", "ρ", "+.2f"),
+    Column("n", "models", "d"),
+    Column(
+        "rho",
+        "ρ",
+        "+.2f",
+        "how well the metric's order agrees with the scores', from −1 to 1. At 0 it says nothing.",
+    ),
     Column("interval", "95% interval", ""),
-    Column("expected"),
+    Column("expected", meaning="the sign that ρ has if the metric works."),
 )
+_PLACE = Column("place", "#", "", "the rank. Those that share one, as in =2, are within the noise.")
+_ERROR = Column(
+    "stderr",
+    "±",
+    ".3f",
+    "one standard error. For a loss, it is that of the distance from the leader.",
+)
+_CHANGE = Column("change_from_base", "vs base", "+.3f", "the change from its own base.")
+_SCORE = Column("score", number=".3f", meaning="the score that the order is tested against.")
+_MOST_HYPERPARAMETERS, _MOST_IN_A_TERMINAL = 4, 2
+
+
+def answer_of(board: Leaderboard) -> list[str]:
+    """What to ship or, where the metric cannot tell, what leads. The headline comes first."""
+    if board.advice:
+        return board.advice.sentences
+    if not (leader := next((standing for standing in board.standings if standing.rank), None)):
+        return ["Nothing could be ranked."]
+    leads = f"{leader.result.checkpoint} leads by {catalog.title(leader.metric)}"
+    if len(board.lists[0]) == 1:
+        return [f"{leads}, with nothing to compare it with."]
+    return [f"{leads}. That does not say which to ship: for that, rank by loss at depth probe."]
 
 
 def print_leaderboard(board: Leaderboard, output: Format) -> None:
+    headline, *details = answer_of(board)
+    print_section(headline, details, output, gap=False)
     if output in (Format.JSON, Format.CSV):
         _print_for_programs(board, output)
     else:
@@ -78,15 +105,18 @@ def print_leaderboard(board: Leaderboard, output: Format) -> None:
             print_section(title, lines, output)
     _print_agreement(board, output)
     for recommendation in board.recommendations:
-        print_recommendation(recommendation, output)
+        if recommendation is not board.advice:
+            print_recommendation(recommendation, output, gap=True)
+    if output not in (Format.JSON, Format.CSV):
+        print_side_by_side(results_of(filter(_is_listed, board.standings)), output)
     print_notes(board.notes, output)
     ranked = results_of(standing for standing in board.standings if standing.rank)
     print_notes(unchecked_notes(ranked, rules=False), output, style="dim")
 
 
-def print_recommendation(recommendation: Recommendation, output: Format) -> None:
+def print_recommendation(recommendation: Recommendation, output: Format, *, gap: bool) -> None:
     headline, *details = recommendation.sentences
-    print_section(headline, details, output)
+    print_section(headline, details, output, gap=gap)
 
 
 def _print_for_programs(board: Leaderboard, output: Format) -> None:
@@ -103,89 +133,92 @@ def _print_for_programs(board: Leaderboard, output: Format) -> None:
     print_rows(rows, [*map(Column, _CSV_KEYS), *csv_columns(results)], output)
 
 
+def _is_listed(standing: Standing) -> bool:
+    return standing.result.verdict is not Verdict.UNREADABLE and standing.unranked != PAST_BUDGET
+
+
 def _print_tables(board: Leaderboard, output: Format) -> None:
-    def is_listed(standing: Standing) -> bool:
-        return (
-            standing.result.verdict is not Verdict.UNREADABLE and standing.unranked != PAST_BUDGET
-        )
+    lists = [list(filter(_is_listed, standings)) for standings in board.lists]
+    lists.append([standing for standing in board.standings if standing.unranked == PAST_BUDGET])
+    tables = []
+    for standings in filter(None, lists):
+        owners = {standing.result.checkpoint.rpartition("/")[0] for standing in standings}
+        prefix = owners.pop() if len(owners) == 1 else ""
+        tables.append(table := list_table(standings, _MOST_IN_A_TERMINAL))
+        rows = [
+            {**row, "checkpoint": row["checkpoint"].removeprefix(prefix and f"{prefix}/")}
+            for row in table.rows
+        ]
+        what = list_title(standings)
+        title = f"In {prefix}, {what[0].lower()}{what[1:]}" if prefix else what
+        print_rows(rows, table.columns, output, title=title, gap=True)
+    print_key(tables, output)
 
-    tables = [list(filter(is_listed, standings)) for standings in board.lists]
-    tables.append([standing for standing in board.standings if standing.unranked == PAST_BUDGET])
-    shown: list[Column] = []
-    for standings in filter(None, tables):
-        shown += _print_list(standings, output, is_first=not shown)
-    print_legend(shown, output)
-    print_side_by_side(results_of(each for each in board.standings if is_listed(each)), output)
+
+def list_title(standings: Sequence[Standing]) -> str:
+    first = standings[0]
+    family = f", tokenizer family {first.group[:8]}" if first.group else ""
+    if first.unranked == PAST_BUDGET:
+        return f"Not probed, so not ranked{family}"
+    return f"By {catalog.title(first.metric)}{family}"
 
 
-def _print_list(standings: Sequence[Standing], output: Format, *, is_first: bool) -> list[Column]:
-    """Print one table, and return its columns for the legend."""
-    owners = {standing.result.checkpoint.rpartition("/")[0] for standing in standings}
-    prefix = owners.pop() if len(owners) == 1 else ""
-    rows = [_row(standing, prefix) for standing in standings]
-    metric = standings[0].metric
-    matrix = "input" if metric.startswith("input_") else "output"
-    gap = metric.replace(LOSS, GAP)
-    if not (gap.startswith(GAP) and any(gap in row for row in rows)):
-        gap = f"{GAP}math"
-    heading = "gap" if metric.startswith(GAP) else "bpb" if metric.startswith(LOSS) else "value"
-    columns = [
-        Column("place", "#", ""),
-        Column("checkpoint"),
-        Column("value", heading, ".3f"),
-        Column("stderr", "±", ".3f"),
-        Column("change_from_base", "Δ base", "+.3f"),
-        Column("exam_score", "exam", ".0%"),
-        Column(gap, "gap", ".3f"),
-        Column(f"{matrix}_epsilon", "ε", ".3f"),
-        Column(f"{matrix}_epsilon_class", "class"),
-        Column(f"{matrix}_capacity_log10", "cap.", ".1f"),
-        Column("score", number=".3f"),
-        Column("verdict"),
+def list_table(standings: Sequence[Standing], most_metrics: int) -> Table:
+    """In a sweep, the hyperparameters that differ take the place of further metrics."""
+    results, metric = [standing.result for standing in standings], standings[0].metric
+    domain = metric.removeprefix(LOSS).removeprefix(GAP)
+    swept = columns.hyperparameter_columns(results, _MOST_HYPERPARAMETERS)
+    room = max(most_metrics - 2 * len(swept), 0)  # Their headings are about twice as wide.
+    metrics = columns.metric_columns(results, domain, room, metric)
+    is_mixed = len({standing.probed for standing in standings if standing.rank}) > 1
+    shown = [
+        *(_PLACE, Column("checkpoint"), Column("verdict")),
+        *(columns.metric_column(metric, "value"), _ERROR, _CHANGE, *swept, *metrics, _SCORE),
+        *([Column("probed")] if is_mixed else []),
     ]
-    is_past_budget = standings[0].unranked == PAST_BUDGET
-    what = "not probed, so not ranked" if is_past_budget else f"by {metric_title(metric)}"
-    title = f"In {prefix}, {what}" if prefix else what[0].upper() + what[1:]
-    if family := standings[0].group:
-        title += f", tokenizer family {family[:8]}"
-    if len({standing.probed for standing in standings if standing.rank}) > 1:
-        columns.append(Column("probed"))
-    filled = [column for column in columns if column.key != metric and _has_values(column, rows)]
-    print_rows(rows, filled, output, title=title, gap=not is_first)
-    return filled
+    return Table(shown, [_row(n, each, metrics) for n, each in enumerate(standings)]).filled()
 
 
-def _has_values(column: Column, rows: Sequence[dict[str, Any]]) -> bool:
-    blanks = (None, 0) if column.key == "stderr" else (None,)
-    return any(row.get(column.key) not in blanks for row in rows)
-
-
-def _row(standing: Standing, prefix: str) -> dict[str, Any]:
-    name = standing.result.checkpoint
-    return (standing.to_json() | row_for_people(standing.result)) | {
+def _row(place: int, standing: Standing, metrics: Sequence[Column]) -> dict[str, Any]:
+    return {
+        **columns.result_row(standing.result, metrics),
+        **columns.hyperparameter_cells(standing.result),
         "place": standing.rank and f"{'=' if standing.tied else ''}{standing.rank}",
+        "place.order": place,
+        "value": standing.value,
+        "stderr": standing.stderr or None,
+        "change_from_base": standing.change_from_base,
+        "change_from_base.mark": MARKS.get(standing.outcome or ""),
+        "score": standing.score,
         "probed": "yes" if standing.probed else "no",
-        "checkpoint": name.removeprefix(f"{prefix}/") if prefix else name,
     }
 
 
-def expected_sign(agreement: Agreement) -> str:
-    """The sign that ρ has if the metric works: a loss agrees with a score by falling."""
+def agreement_tables(board: Leaderboard) -> dict[str, Table]:
+    """By title."""
+    tables = {}
+    for family, found in groupby(board.agreement, lambda agreement: agreement.family):
+        where = f", tokenizer family {family[:8]}" if family else ""
+        title = f"Spearman agreement with {board.scored_by}{where}"
+        tables[title] = Table(_AGREEMENT_COLUMNS, [*map(_agreement_row, found)])
+    return tables
+
+
+def _agreement_row(agreement: Agreement) -> dict[str, Any]:
+    """A loss agrees with a score by falling, so its expected sign is negative."""
     metric = catalog.lookup(agreement.metric)
-    if metric is None or metric.better is None:
-        return "–"
-    return "positive" if metric.better == "higher" else "negative"
+    signs = {"higher": "positive", "lower": "negative"}
+    return asdict(agreement) | {
+        "interval": f"{agreement.low:+.2f} to {agreement.high:+.2f}",
+        "expected": signs.get(metric.better or "") if metric else None,
+    }
 
 
 def _print_agreement(board: Leaderboard, output: Format) -> None:
     if board.scored_by and not board.agreement:
         note = f"Too few comparable checkpoints have a score to test against {board.scored_by}."
         print_note(note, output, gap=True)
-    for family, found in groupby(board.agreement, lambda agreement: agreement.family):
-        where = f", tokenizer family {family[:8]}" if family else ""
-        print_section(f"Spearman agreement with {board.scored_by}{where}", (), output)
-        rows = [
-            asdict(a) | {"interval": f"{a.low:+.2f} to {a.high:+.2f}", "expected": expected_sign(a)}
-            for a in found
-        ]
-        print_rows(rows, _AGREEMENT_COLUMNS, output, aside=True)
+    for title, table in (tables := agreement_tables(board)).items():
+        print_section(title, (), output)
+        print_rows(table.rows, table.columns, output, aside=True)
+    print_key([*tables.values()], output)

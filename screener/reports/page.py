@@ -1,21 +1,23 @@
 """The HTML pages: of the store, of a leaderboard and of an incident."""
 
+import shlex
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from tempfile import TemporaryFile
-from typing import Any
+from typing import Any, NamedTuple
 
 from screener.core.errors import UsageError
 from screener.core.verdicts import Verdict
 from screener.db.database import Database
 from screener.db.runs import run_states
 from screener.db.runs.overview import MAX_CHARTED_RUNS, Limits, RunHistory, overview
+from screener.db.runs.results import Run
 from screener.db.work import watched
 from screener.judge.judgement import Result
-from screener.ranking.leaderboard import Leaderboard, results_of
-from screener.ranking.metrics import metric_title
+from screener.judge.summary import verdict_in_words, what_was_tested
+from screener.ranking.leaderboard import Leaderboard, Standing, results_of
 from screener.ranking.recommendation import Recommendation
 from screener.ranking.stored import (
     MOST_RESULTS,
@@ -23,33 +25,53 @@ from screener.ranking.stored import (
     stored_board,
     stored_recommendation,
 )
-from screener.reports import charts, exam
+from screener.reports import charts, exam, leaderboard
+from screener.reports.columns import metric_column, shown_verdict
 from screener.reports.diff import diff_view
 from screener.reports.incident_detail import IncidentDetail
-from screener.reports.leaderboard import expected_sign
 from screener.reports.problems import Problem, critical_first, find_problems
 from screener.reports.rendering import render
 from screener.reports.results import unchecked_notes
+from screener.reports.tables import Column, Table
 
 # A live page is asked for again and again, of a store that the daemon needs. So it shows less, and
 # with several runs it leaves their detail to links.
 _LIVE = Limits(ranked=300, problems=50, rows=300, rows_of_each=0, compared=250)
-_CURVES_IN_BRIEF = 4
-_WORST_FIRST = (Verdict.CRITICAL, Verdict.UNREADABLE, Verdict.WARNING, Verdict.OK)
+_CURVES_IN_BRIEF, _MOST_METRICS = 4, 4
+_WORST_FIRST = (Verdict.CRITICAL, Verdict.UNREADABLE, Verdict.WARNING, "unchecked", Verdict.OK)
+
+
+class RunCard(NamedTuple):
+    """What ``templates/runs.html`` shows of one run."""
+
+    run: Run
+    latest: str
+    """Whether its latest checkpoint works, and what was tested."""
+    recommendation: Recommendation | None
+    exam: exam.ExamView | None
+    curves: list[charts.Chart]
+    layers: list[charts.LayerChart]
+    checkpoints: Table | None
+    """None where the page leaves the detail to a link."""
 
 
 def render_leaderboard(board: Leaderboard) -> str:
     results = results_of(board.standings)
-    flagged = [Problem.of_result(result) for result in results if result.verdict is not Verdict.OK]
-    advice = {each.run: each for each in board.recommendations}
+    flagged = [
+        Problem.of_result(result, board.resume_points.get(result.checkpoint))
+        for result in results
+        if result.verdict is not Verdict.OK
+    ]
+    advice = {each.run: each for each in board.recommendations if each is not board.advice}
     is_cut = len(board.runs) == MAX_CHARTED_RUNS
     return render(
         "leaderboard.html",
-        counts=_count([result.verdict for result in results]),
+        answer=leaderboard.answer_of(board),
+        counts=_count([shown_verdict(result) for result in results]),
         problems=critical_first(flagged),
+        agreement=leaderboard.agreement_tables(board),
         runs=[_card(each, advice.get(each.run.run), results) for each in board.runs],
         omitted=[f"At most {MAX_CHARTED_RUNS} runs are charted."] if is_cut else [],
-        bases=(),
         deleted=(),
         **_board_view(board),
     )
@@ -97,8 +119,8 @@ def render_store(
         deleted=gone,
         runs=[_card(each, picks.get(each.run.run_key), stored.latest) for each in stored.charted],
         omitted=stored.omitted,
-        bases=bases,
-        **_board_view(stored_board(stored.latest, domains, domain)),
+        db=f" --db {shlex.quote(str(database.path))}" if database.path else "",
+        **_board_view(stored_board(stored.latest, domains, domain), bases, gone),
     )
 
 
@@ -136,33 +158,68 @@ def _count(states: Sequence[str]) -> list[tuple[str, int]]:
 
 def _card(
     charted: RunHistory, recommendation: Recommendation | None, known: Sequence[Result]
-) -> tuple[Any, ...]:
-    """The values that ``templates/runs.html`` shows for one run."""
-    run, history, table = charted
-    most = None if table else _CURVES_IN_BRIEF
+) -> RunCard:
+    run, history, listed = charted
+    most = None if listed else _CURVES_IN_BRIEF
+    curves = charts.trends(history, run.first_bad and run.last_good, most=most)
     latest = next((result for result in known if result.id == run.latest_id), None)
-    return (
-        charted,
-        charts.trends(history, run.first_bad and run.last_good, most=most),
-        charts.layer_charts(history),
+    return RunCard(
+        run,
+        f"{verdict_in_words(latest)} {what_was_tested(latest)}" if latest else "",
         recommendation,
         exam.ExamView.of(latest) if latest and latest.exam.scores else None,
+        curves,
+        charts.layer_charts(history),
+        _checkpoints(charted, [chart.metric for chart in curves]) if listed else None,
     )
 
 
-def _board_view(board: Leaderboard) -> dict[str, Any]:
+def _checkpoints(charted: RunHistory, metrics: Sequence[str]) -> Table:
+    _, history, listed = charted
+    changed = [metric for metric in metrics if not charts.is_flat(history, metric)]
+    shown = (changed or metrics)[: _MOST_METRICS + 1]
+    rows = [
+        {
+            "checkpoint": name or "final",
+            "checkpoint.order": place,
+            "remark": "abandoned" if history.saves[place].abandoned_at else None,
+            "verdict": history.saves[place].verdict,
+            "finding": finding and finding.headline,
+            **{metric: history.value(metric, place) for metric in shown},
+        }
+        for place, (name, finding) in reversed(listed.items())
+    ]
+    columns = [Column("checkpoint"), Column("verdict"), *map(metric_column, shown)]
+    return Table([*columns, Column("finding")], rows).filled()
+
+
+def _board_view(
+    board: Leaderboard, bases: Collection[int] = (), deleted: Collection[int] = ()
+) -> dict[str, Any]:
+    def remark(standing: Standing) -> str:
+        why = standing.unranked and f"Not ranked: {standing.unranked}"
+        for finding in standing.result.findings:
+            if finding.message == standing.unranked:  # Its card has the rest.
+                why = f"Not ranked. {finding.headline}."
+        states = ("A base.", bases), ("Deleted.", deleted)
+        facts = [words for words, ids in states if standing.result.id in ids]
+        return " ".join(filter(None, (*facts, standing.flagged_by_others or why)))
+
+    lists = []
+    for standings in board.lists:
+        columns, rows = leaderboard.list_table(standings, _MOST_METRICS)
+        rows = [{**row, "remark": remark(s)} for row, s in zip(rows, standings, strict=True)]
+        lists.append((leaderboard.list_title(standings), Table(columns, rows)))
     results = results_of(board.standings)
     leaders = exam.of_leaders(results)
     examined = (result for result in results if result.exam.scores)
     return {
+        "board": board,
+        "lists": lists,
         "leaders": leaders,
         "only_exam": exam.ExamView.of(next(examined)) if len(leaders[0]) == 1 else None,
         "grid_key": exam.GRID_KEY,
-        "board": board,
-        "metric_title": metric_title,
-        "worst_first": _WORST_FIRST,
         "histograms": [r for r in results if any(r.measurement.description.cosine_histogram)],
         "widths": charts.epsilon_against_width(results),
         "unchecked": unchecked_notes(results, rules=False),
-        "expected_sign": expected_sign,
     }

@@ -14,7 +14,7 @@ from screener.db.alerts.outbox import Snapshot
 from screener.db.database import Connection
 from screener.db.owners import OwnedRun, watch_owner
 from screener.db.runs import results, timeline
-from screener.db.runs.results import Run, resume_candidates
+from screener.db.runs.results import ResumePoint, Run, resume_candidates
 from screener.db.work.watched import SourceStatus
 from screener.judge.episodes import find_episodes
 from screener.judge.judgement import Finding, Result
@@ -47,10 +47,11 @@ class Problem:
         return cls(snapshot, since, silence.expires_at if silence else None, is_lost)
 
     @classmethod
-    def of_result(cls, result: Result) -> "Problem":
+    def of_result(cls, result: Result, resume_point: str | None = None) -> "Problem":
         name, serious = result.measurement.location.label, _serious(result)
         report = Report(serious, name, result.step, 1, name, result.last_good, result.base)
-        return cls(_unnumbered(result.run, report), result.screened_at)
+        snapshot = replace(_unnumbered(result.run, report), resume_point=ResumePoint(resume_point))
+        return cls(snapshot, result.screened_at)
 
     def checked_on_disk(self) -> "Problem":
         return replace(self, incident=self.incident.on_disk())

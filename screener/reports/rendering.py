@@ -9,7 +9,9 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from screener.core.text import printable
+from screener.reports.columns import shown_verdict
 from screener.reports.drawing import draw_bands, draw_points
+from screener.reports.tables import key_to
 
 
 def render(template: str, *, root: str | None = None, **context: object) -> str:
@@ -33,5 +35,6 @@ def _environment() -> Environment:
     script = (files("screener.reports") / "templates" / "page.js").read_text(encoding="utf-8")
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     environment.globals |= {"script": script, "script_hash": digest}
-    environment.globals |= {"draw_bands": draw_bands, "draw_points": draw_points}
+    environment.globals |= {"draw_bands": draw_bands, "draw_points": draw_points, "key_to": key_to}
+    environment.globals["verdict_of"] = shown_verdict
     return environment

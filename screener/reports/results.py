@@ -1,14 +1,14 @@
 """Prints results, as ``check`` and ``history`` show them."""
 
 import re
-from collections import defaultdict
-from collections.abc import Mapping, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 from screener.alerts.wording import advice_for
 from screener.core.choices import Format
 from screener.core.depth import Depth
-from screener.core.text import name_some
+from screener.core.text import listed, name_some
 from screener.core.verdicts import Severity, Verdict
 from screener.judge.judgement import Result
 from screener.judge.summary import verdict_in_words, was_run, what_was_tested
@@ -16,8 +16,18 @@ from screener.measure.metrics import abilities, catalog
 from screener.measure.metrics.chat import NO_TEMPLATE
 from screener.ranking.metrics import by_run
 from screener.reports import exam
+from screener.reports.columns import metric_columns, result_row, shown_verdict
 from screener.reports.line import print_line
-from screener.reports.tables import Column, print_json, print_note, print_notes, print_rows
+from screener.reports.tables import (
+    Column,
+    Table,
+    print_json,
+    print_key,
+    print_note,
+    print_notes,
+    print_rows,
+    print_section,
+)
 
 _CSV_KEYS = ("checkpoint", "revision", "run", "step", "depth", "verdict", "rules", "screened_at")
 _CLASS_KEYS = ("input_epsilon_class", "output_epsilon_class")
@@ -26,46 +36,68 @@ _BLIND_SPOTS = {
     Depth.EMBEDDINGS: "Only the embeddings were read: loss, collapse and the other tensors",
     Depth.WEIGHTS: "There was no forward pass: loss and collapse",
 }
-_ALONE = "no earlier checkpoint, and no base"
-# The legend of each column, keyed by the last word of its heading.
-_MEANINGS = {
-    "exam": "exam: the mean score of six abilities; higher is better.",
-    "bpb": "bpb: loss in bits per byte; lower is better.",
-    "±": "±: the error; = marks a tie.",
-    "noise": "noise: a change in loss must be larger than this to show.",
-    "disp.": "disp.: how far apart the hidden states lie.",
-    "ε": "ε: how much the token vectors overlap.",
-    "class": "class: a paper's name for that ε, and not a grade.",
-    "gap": "gap: how far a domain's tokens stand apart.",
-    "cap.": "cap.: the directions that the vectors have room for.",
+_STATES = {
+    "critical": ("is broken", "are broken"),
+    "unreadable": ("cannot be read",) * 2,
+    "warning": ("needs a look", "need a look"),
+    "unchecked": ("was not run on text", "were not run on text"),
+    "ok": ("shows no fault", "show no fault"),
 }
+_ALONE = "no earlier checkpoint, and no base"
+_UNREADABLE_BASE = re.compile(r"The base (.+?) cannot be read")
+_MOST_METRICS = 4  # With a name and a verdict, they fit in 80 columns.
 
 
 def print_results(results: Sequence[Result], output: Format, domain: str | None = None) -> None:
-    """Print a table, each checkpoint's findings, the exam and what went unchecked."""
+    """Print the answer, each checkpoint's findings, the exam and what went unchecked."""
     if output in (Format.JSON, Format.CSV):
         _print_for_programs(results, output)
         for result in results:
             if result.measurement.unreadable:
                 print_note(f"{result.checkpoint}: {result.measurement.unreadable}", output)
         return
-    if readable := [result for result in results if result.verdict is not Verdict.UNREADABLE]:
-        print_table(results, output, domain)
+    readable = [result for result in results if result.verdict is not Verdict.UNREADABLE]
+    table = _table(results, domain)
+    if len(results) == 1:
+        _print_one(results[0], output)
+    elif readable:
+        print_note(in_a_sentence(results), output, style="bold")
+        _print_captioned(results, table, output)
     for result in results:
-        print_findings(result, output, spaced=bool(readable))
+        print_findings(result, output, named=len(results) > 1)
+    if len(results) == len(readable) == 1:
+        print_rows(table.rows, table.columns, output, gap=True)
+    print_key([table], output)
     latest = [run[-1] for run in by_run(readable).values()]
     if len(latest) == 1:
         exam.print_exam(exam.ExamView.of(latest[0]), f"The exam: {exam.title(latest[0])}", output)
         print_line(latest[0], output)
     else:
         exam.print_side_by_side(latest, output)
-    print_legend(_metric_columns(readable, domain), output)
     print_notes(unchecked_notes(results, rules=True), output, style="dim")
 
 
-def print_table(results: Sequence[Result], output: Format, domain: str | None = None) -> None:
-    """Print each checkpoint's main figures, its verdict, and what it gained and lost."""
-    rows = [row_for_people(result) | {"why": verdict_in_words(result)} for result in results]
+def in_a_sentence(results: Sequence[Result]) -> str:
+    counts = Counter(map(shown_verdict, results))
+    parts = [f"{n:,} {words[n > 1]}" for state, words in _STATES.items() if (n := counts[state])]
+    return f"Of {len(results):,} checkpoints, {listed(parts)}."
+
+
+def _table(results: Sequence[Result], domain: str | None) -> Table:
+    metrics = metric_columns(results, domain, _MOST_METRICS)
+    rows = [result_row(result, metrics) for result in results]
+    return Table([Column("checkpoint"), Column("verdict"), *metrics], rows)
+
+
+def _print_one(result: Result, output: Format) -> None:
+    if result.verdict is not Verdict.UNREADABLE:
+        print_note(f"{result.checkpoint}: {verdict_in_words(result)}", output, style=result.verdict)
+        for line in filter(None, (*exam.ExamView.of(result).changes, what_was_tested(result))):
+            print_note(line, output, indent=2)
+
+
+def _print_captioned(results: Sequence[Result], table: Table, output: Format) -> None:
+    """Under each row go its verdict in words, and what it gained and lost."""
     remarks, said = [], ("", "")
     for result in results:
         lines = exam.ExamView.of(result).changes
@@ -74,19 +106,9 @@ def print_table(results: Sequence[Result], output: Format, domain: str | None = 
             lines.append(tested)
         remarks.append(lines)
         said = result.run, tested
-    columns = [Column("checkpoint"), Column("verdict"), *_metric_columns(results, domain)]
-    print_rows(rows, columns, output, caption=Column("why", "does it work?"), remarks=remarks)
-
-
-def print_legend(columns: Sequence[Column], output: Format) -> None:
-    meanings = dict.fromkeys(_MEANINGS.get(column.heading.split()[-1]) for column in columns)
-    if legend := " ".join(filter(None, meanings)):
-        print_note(legend, output, style="dim", gap=True)
-
-
-def row_for_people(result: Result) -> dict[str, Any]:
-    unchecked = result.verdict is Verdict.OK and not was_run(result)
-    return flat_row(result) | ({"verdict": "unchecked"} if unchecked else {})
+    rows = [{**row, "why": verdict_in_words(r)} for r, row in zip(results, table.rows, strict=True)]
+    caption = Column("why", "does it work?")
+    print_rows(rows, table.columns, output, caption=caption, remarks=remarks, gap=True)
 
 
 def print_history(
@@ -95,7 +117,7 @@ def print_history(
     output: Format,
     domain: str | None = None,
 ) -> None:
-    """Print a table for each run, and the rules that fired on each checkpoint.
+    """Print a table for each run, and the findings on each checkpoint.
 
     ``fates`` says, by id, which saves were overwritten, abandoned or deleted.
     """
@@ -106,18 +128,26 @@ def print_history(
         rows = [flat_row(result) | {"fate": fates.get(result.id)} for result in results]
         print_rows(rows, [*csv_columns(results), Column("fate")], output)
         return
-    for index, run in enumerate(by_run(results).values()):
+    tables = []
+    for run in by_run(results).values():
+        names = [_name_in_history(result, fates.get(result.id)) for result in run]
+        columns, cells = _table(run, domain)
         rows = [
-            row_for_people(r) | {"checkpoint": _name_in_history(r, fates.get(r.id))} for r in run
+            {**row, "checkpoint": name, "depth": result.depth}
+            for result, name, row in zip(run, names, cells, strict=True)
         ]
-        usual = [c for c in _metric_columns(run, domain) if c.key not in _CLASS_KEYS]
-        varying = [c for c in usual if len({c.show(row) for row in rows}) > 1]
-        columns = [Column("checkpoint"), Column("depth"), Column("verdict"), *(varying or usual)]
-        print_rows(rows, columns, output, title=run[-1].run, gap=index > 0)
-        for row in rows:
-            if row["rules"]:
-                print_note(f"{row['checkpoint']}: {row['rules']}", output, indent=2)
+        depths = [Column("depth")] if {result.depth for result in run} != {Depth.PROBE} else []
+        tables.append(Table([*columns[:2], *depths, *columns[2:]], rows))
+        print_section(run[-1].run, [f"{names[-1]}: {verdict_in_words(run[-1])}"], output)
+        print_rows(rows, tables[-1].columns, output, gap=True)
+        findings = (
+            f"{name}: {' '.join(f'{each.headline} ({each.rule}).' for each in result.findings)}"
+            for result, name in zip(run, names, strict=True)
+            if result.findings
+        )
+        print_notes(findings, output)
         exam.print_by_step(run, output)
+    print_key(tables, output)
 
 
 def _name_in_history(result: Result, fate: str | None) -> str:
@@ -139,42 +169,16 @@ def csv_columns(results: Sequence[Result]) -> list[Column]:
 
 def flat_row(result: Result) -> dict[str, Any]:
     rules = " ".join(finding.rule for finding in result.findings)
-    smallest = result.probe["smallest_change"] if result.probe else {}
-    noise = {f"{metric}_noise": change for metric, change in smallest.items()}
-    return result.to_json() | result.metrics | noise | {"rules": rules}
+    return result.to_json() | result.metrics | {"rules": rules}
 
 
-def _metric_columns(results: Sequence[Result], domain: str | None) -> list[Column]:
-    """The few metrics that fit in 80 columns, leaving out those that no result has."""
-    measured = {name for result in results for name in result.measurement.readings.values}
-    matrix = "output" if "output_epsilon" in measured else "input"
-    gap = domain if f"gap_{domain}" in measured else "math"
-    text = domain if f"bits_per_byte_{domain}" in measured else "prose"
-    columns = [
-        Column(f"{matrix}_epsilon", "ε" if matrix == "output" else "input ε", ".3f"),
-        Column(f"{matrix}_epsilon_class", "class"),
-        Column(f"gap_{gap}", f"{gap} gap", ".3f"),
-    ]
-    if "hidden_dispersion" in measured:
-        columns[:0] = [
-            Column(f"bits_per_byte_{text}", f"{text} bpb", ".3f"),
-            Column(f"bits_per_byte_{text}_noise", "noise", ".1%"),
-            Column("hidden_dispersion", "disp.", ".3f"),
-        ]
-    else:
-        columns.append(Column("output_epsilon_centered", "centered ε", ".3f"))
-        columns.append(Column(f"{matrix}_capacity_log10", "log10 cap.", ".1f"))
-    return [column for column in columns if re.sub("_(class|noise)$", "", column.key) in measured]
-
-
-def print_findings(result: Result, output: Format, *, spaced: bool) -> None:
-    if not result.findings:
-        return
+def print_findings(result: Result, output: Format, *, named: bool) -> None:
     if reason := result.measurement.unreadable:
-        named = reason if result.checkpoint in reason else f"{result.checkpoint}: {reason}"
-        print_note(f"unreadable: {named}", output, style=Verdict.UNREADABLE, gap=spaced)
+        reason = reason if result.checkpoint in reason else f"{result.checkpoint}: {reason}"
+        print_note(f"unreadable: {reason}", output, style=Verdict.UNREADABLE, gap=named)
         return
-    print_note(result.checkpoint, output, style="bold", gap=True)
+    if result.findings:
+        print_note(result.checkpoint if named else "Findings", output, style="bold", gap=True)
     for finding in result.findings:
         headline = f"{finding.severity}, {finding.rule}: {finding.message}"
         print_note(headline, output, indent=2, style=finding.severity.replace("notice", ""))
@@ -194,7 +198,7 @@ def unchecked_notes(results: Sequence[Result], *, rules: bool) -> list[str]:
         for note in _notes_on(result, rules):
             notes[note].append(result.checkpoint)
     return _probe_notes(readable) + [
-        note if len(names) == len(readable) else f"{note} [{name_some(names, 3)}]"
+        note if len(names) == len(readable) else f"{name_some(names, 3)}: {note}"
         for note, names in notes.items()
     ]
 
@@ -213,7 +217,7 @@ def _notes_on(result: Result, rules: bool) -> list[str]:
     notes = []
     if blind_spot := _BLIND_SPOTS.get(result.depth):
         notes.append(f"{blind_spot} are unchecked.")
-    by_reason, undecided = defaultdict(list), defaultdict(list)
+    unmeasured = defaultdict(list)
     for name, reason in result.unchecked.items():
         metric = catalog.lookup(name)
         if (
@@ -222,19 +226,28 @@ def _notes_on(result: Result, rules: bool) -> list[str]:
             and "capacity" not in name
             and not (metric in abilities.METRICS and (rules or not was_run(result)))
         ):
-            by_reason[reason].append(name)
+            unmeasured[reason.rstrip(".")].append(catalog.title(name))
+    notes += [f"Not measured: {name_some(names, 3)} ({why})." for why, names in unmeasured.items()]
+    return notes + (_rules_not_applied(result, unmeasured) if rules else [])
+
+
+def _rules_not_applied(result: Result, said: Collection[str]) -> list[str]:
+    """One sentence for each reason that has not been ``said``. JSON has every rule's own."""
+    by_reason, notes = defaultdict(list), []
     for rule, reason in result.undecided.items():
-        if rules and "needs depth" not in reason:
-            undecided[reason.rpartition(": ")[2]].append(rule)
-    if _ALONE in undecided:
-        others = (
-            why for why in list(undecided) if why == "no base" or why.startswith("no earlier")
-        )
-        count = sum(len(undecided.pop(why)) for why in others)
+        why = reason.partition(": ")[2].rstrip(".") or reason
+        if base := _UNREADABLE_BASE.search(reason):
+            notes = [f"It was not compared with its base, {base[1]}, which cannot be read."]
+        elif "needs depth" not in reason and why not in said:
+            by_reason[why].append(rule)
+    if _ALONE in by_reason:
+        for why in [why for why in by_reason if why == "no base" or why.startswith("no earlier")]:
+            del by_reason[why]
         notes.append(
-            f"Judged alone, so {count} rules for a model that has got worse could not apply. "
+            "It was judged alone, so nothing says whether it has become worse. "
             "Pass --base, or its run's folder."
         )
-    notes += [f"Unchecked ({why}): {name_some(names, 3)}." for why, names in by_reason.items()]
-    notes += [f"Not judged ({why}): {name_some(names, 4)}." for why, names in undecided.items()]
+    for why, names in by_reason.items():
+        which = f"The rule {names[0]}" if len(names) == 1 else f"{len(names)} rules"
+        notes.append(f"{which} could not be applied: {why}.")
     return notes

@@ -6,12 +6,12 @@ import re
 import sys
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from rich import box
 from rich.cells import cell_len
 from rich.console import Console
-from rich.table import Table
+from rich.table import Table as RichTable
 from rich.text import Text
 
 from screener.core.choices import Format
@@ -19,6 +19,12 @@ from screener.core.text import printable
 
 Row = Mapping[str, Any]
 Line = Sequence[str]
+
+MARKS = {"gained": "▲", "lost": "▼"}
+MARKS_KEY = (
+    "better or worse than the base, or else than an earlier save, by more than the noise. "
+    "A loss with no mark has not clearly changed."
+)
 
 _STYLES = {"ok": "green", "warning": "yellow", "critical": "bold red", "unreadable": "magenta"}
 _STYLES |= {"passes": _STYLES["ok"], "fails": _STYLES["critical"]}
@@ -35,6 +41,8 @@ class Column:
     """The heading, if it is not the key. CSV always uses the key."""
     number: str | None = None
     """A format spec, such as ``.3f``. It also aligns the column to the right."""
+    meaning: str = ""
+    """What the key under the table says of it."""
 
     @property
     def heading(self) -> str:
@@ -44,9 +52,34 @@ class Column:
         value = row.get(self.key)
         if value is None:
             return "–"
-        if self.number is not None and not isinstance(value, str):
-            return format(value, self.number)
-        return printable(str(value))
+        if self.number is None or isinstance(value, str):
+            return printable(str(value))
+        mark = row.get(f"{self.key}.mark")
+        return f"{mark} {value:{self.number}}" if mark else format(value, self.number)
+
+
+class Table(NamedTuple):
+    """Beside a column's key, a row may hold ``KEY.mark``, and ``KEY.order`` to sort by."""
+
+    columns: Sequence[Column]
+    rows: Sequence[Row]
+
+    def filled(self) -> "Table":
+        """The same without its empty columns."""
+        used = (c for c in self.columns if any(row.get(c.key) is not None for row in self.rows))
+        return Table([*used], self.rows)
+
+
+def key_to(tables: Sequence[Table]) -> dict[str, str]:
+    """Each term that these tables use, with what it means."""
+    terms = {c.heading: c.meaning for table in tables for c in table.columns if c.meaning}
+    marks = (row.get(f"{c.key}.mark") for columns, rows in tables for row in rows for c in columns)
+    return terms | ({"▲ ▼": MARKS_KEY} if any(marks) else {})
+
+
+def print_key(tables: Sequence[Table], output: Format) -> None:
+    lines = (f"{term}: {meaning}" for term, meaning in key_to(tables).items())
+    print_notes(lines, output, style="dim")
 
 
 def print_rows(
@@ -118,8 +151,10 @@ def print_notes(notes: Iterable[str], output: Format, *, style: str = "") -> Non
         print_note(note, output, style=style, gap=not index)
 
 
-def print_section(title: str, lines: Iterable[str], output: Format, *, style: str = "bold") -> None:
-    print_note(title, output, style=style, gap=True)
+def print_section(
+    title: str, lines: Iterable[str], output: Format, *, style: str = "bold", gap: bool = True
+) -> None:
+    print_note(title, output, style=style, gap=gap)
     for line in lines:
         print_note(line, output, indent=2)
 
@@ -187,8 +222,8 @@ def _draw(
     return [drawn[0], Text("─" * cell_len(drawn[0].plain.rpartition("\n")[2])), *drawn[1:]]
 
 
-def _wrapping_table(columns: Sequence[Column], headings: Line, cells: Sequence[Line]) -> Table:
-    table = Table(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
+def _wrapping_table(columns: Sequence[Column], headings: Line, cells: Sequence[Line]) -> RichTable:
+    table = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, collapse_padding=True)
     for column, heading, width in zip(columns, headings, _widths([headings, *cells]), strict=True):
         table.add_column(
             Text(heading),

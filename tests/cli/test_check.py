@@ -57,7 +57,8 @@ def test_a_shallow_check_says_what_it_did_not_see(cli, model):
 def test_the_table_fits_80_columns_and_explains_findings(cli, model, broken):
     outcome = cli("check", model, broken, *QUICK)
 
-    table, findings, *_ = outcome.out.split("\n\n")
+    answer, table, findings, *_ = outcome.out.split("\n\n")
+    assert answer == "Of 2 checkpoints, 1 is broken and 1 was not run on text."
     assert max(map(len, table.splitlines())) <= 80
     assert [line.split()[:2] for line in table.splitlines()[2:]] == [
         ["good", "unchecked"],

@@ -8,7 +8,7 @@ def test_a_rule_is_explained_with_the_params_in_force(cli):
     told = cli("explain", "collapsed", "--policy", "mine.yaml").out
     assert "severity: critical" in told
     assert "collapse_ratio = 0.31" in told
-    assert "hidden_dispersion (distance between" in " ".join(told.split())
+    assert "hidden_dispersion (how far apart" in " ".join(told.split())
 
 
 def test_a_name_of_both_a_rule_and_a_metric_gives_both(cli):

@@ -1,5 +1,6 @@
-"""`screener demo`, on a tiny model."""
+"""`screener demo`, on a tiny model and on the real one."""
 
+import re
 from pathlib import Path
 
 import pytest
@@ -22,16 +23,24 @@ def test_a_real_run_goes_wrong_under_watch_and_pages_nobody(cli, monkeypatch, me
         outcome = cli("demo", "--model", "tiny")
 
     assert (outcome.code, slack.messages) == (0, []), outcome.err
-    story = ["Step 6", "Runs, but", "Step 9", "Critical: ", "Go back to: runs/tune/checkpoint-6"]
-    story += ["Broken. ", "tensors differ", "passages got worse", "incident.html"]
+    story = ["Step 8", "Runs, but", "Step 12", "Critical: ", "Go back to: runs/tune/checkpoint-8"]
     at = 0
-    for words in story:
+    for words in [*story, "training loss went from", "incident.html"]:
         at = outcome.out.index(words, at)
-    assert "Step 12" not in outcome.out
-    assert "checkpoint-9" in Path("screener-demo/incident.html").read_text()
+    assert "Step 16" not in outcome.out
+    assert "checkpoint-12" in Path("screener-demo/incident.html").read_text()
     assert left.exists()
     monkeypatch.chdir("screener-demo")
-    assert "checkpoint-6" in cli("alerts", 1).out
+    assert "checkpoint-8" in cli("alerts", 1).out
+
+
+@pytest.mark.slow
+@pytest.mark.public
+def test_the_real_model_loses_its_recall_while_its_training_loss_falls(cli, measurer):
+    told = cli("demo").out
+    before, after = re.search(r"training loss went from (\S+) to (\S+)\.", told).groups()
+    assert float(after) < float(before)
+    assert re.search(r"Warning: The model has lost ability.*ability_fell: [^\n]*recall", told, re.S)
 
 
 def test_it_refuses_a_folder_of_the_users_and_a_model_that_is_not_one(cli, measurer):

@@ -53,7 +53,7 @@ def test_each_ending_is_told_once(finished, slack, cli):
     [event] = finished()
     assert headlines([event]) == ["Finished: runs/a. Ship checkpoint-3"]
     assert "It was not probed." in slack.messages[0].text
-    assert "Best of" not in cli("history", "runs/a").out  # It advises only from the probe.
+    assert "Ship " not in cli("history", "runs/a").out  # It advises only from the probe.
     assert (event["run"], event["details"]["best"]) == ("runs/a", "runs/a/checkpoint-3")
 
     for name in ("config.json", "model.safetensors"):  # The script's save_model().
@@ -209,7 +209,7 @@ def test_gains_are_those_that_history_gives(finished, cli):
     [gained] = (line for line in event["text"].splitlines() if line.startswith("Gained: "))
     assert "loss -" in gained
     assert gained in advice
-    assert f"{Path(event['details']['best']).name}\n" in advice
+    assert f"Ship {Path(event['details']['best']).name}:" in advice
     assert any(line.startswith("Lost: ") for line in event["text"].splitlines())
 
 

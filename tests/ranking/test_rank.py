@@ -74,7 +74,8 @@ def test_an_org_is_ranked_by_gap_and_the_unfit_do_not_win(cli, hub, models):
 def test_the_table_fits_and_names_what_it_could_not_read(cli, hub):
     hub.configure("lab/tune-1", gated=True)
     outcome = cli("rank", "--org", "lab", "--depth", "sample")
-    table, *rest = outcome.out.split("\n\n")
+    answer, table, *rest = outcome.out.split("\n\n")
+    assert "leads by math gap. That does not say which to ship" in answer
     assert outcome.code == 0
     assert max(map(len, table.splitlines())) <= 80
     assert "lab/tune-1 is gated" in "".join(rest)
@@ -143,14 +144,15 @@ def test_an_org_is_read_whole_and_then_probed_within_the_budget(cli, hub):
     arguments = ("rank", "--org", "lab", "--base", "none", "--budget")
 
     few = cli(*arguments, f"{2.5 * size / 1000}K")
-    ranked, apart = (table.splitlines() for table in few.out.split("\n\n")[:2])
+    ranked, apart = (table.splitlines() for table in few.out.split("\n\n")[1:3])
+    assert few.out.startswith("Ship lab/")
     assert (ranked[0], apart[0]) == (
         "In lab, by prose loss",
         "In lab, not probed, so not ranked",
     )
-    assert {"bpb", "gap", "ε"} <= set(ranked[1].split())
+    assert "loss" in "".join(ranked[1:3])
     assert [line.split()[0] for line in apart[3:]] == ["tune-0", "tune-1"]
-    assert {line.split()[-1] for line in apart[3:]} == {"unchecked"}
+    assert {line.split()[1] for line in apart[3:]} == {"unchecked"}
     assert "Probed 2 of 4, within a --budget of" in few.out
 
     rows = [row for row in cli(*arguments, "all", *JSON).json if row["probed"]]
@@ -177,9 +179,9 @@ def test_rank_and_history_name_the_same_step_until_it_is_deleted(cli, run):
         "rules: [{name: nan, when: now.nonfinite_values > 0, severity: critical, message: NaN}]"
     )
     options = ("--domain", "code", "--policy", "lenient.yaml")
-    best = "Best of sft, by code loss: checkpoint-2"
-    assert best in cli("rank", "sft", *options).out
-    assert best in cli("history", "sft").out
+    best = "Ship checkpoint-2: among the sound checkpoints of sft, it has the best code loss."
+    assert cli("rank", "sft", *options).out.startswith(best)
+    assert cli("history", "sft").out.startswith(best)
     rows = cli("rank", "sft", *options, *JSON).json
     assert [row["step"] for row in rows if row["best_of_run"]] == [2]
 

@@ -17,12 +17,12 @@ def test_the_best_step_comes_with_its_ties_and_what_it_gained_and_lost():
     levels = {10: 0.95, 20: 0.9, 30: 0.901, 40: 0.93}
     run = [probed(step, prose=level, code=1.04, math=1.001) for step, level in levels.items()]
     assert recommend(run, BASE, PROSE).sentences == [
-        "Best of sft, by prose loss: checkpoint-20",
-        "Tied with it: checkpoint-30.",
+        "Ship checkpoint-20: among the sound checkpoints of sft, it has the best prose loss.",
+        "Tied with it, within the noise: checkpoint-30.",
         "Its base is base/checkpoint-0.",
         "Gained: prose loss -10.0% ±0.0%.",
         "Lost: code loss +4.0% ±0.0%.",
-        "Unchanged: math loss +0.1% ±0.0%.",
+        "Within the noise: math loss +0.1% ±0.0%.",
     ]
 
 
@@ -35,7 +35,7 @@ def test_a_flagged_checkpoint_is_never_advised(verdict):
 
     advice = recommend(flagged, BASE, PROSE)
     assert advice.best is None
-    assert advice.sentences[0].startswith("Nothing to ship from sft")
+    assert advice.sentences[0].startswith("Ship nothing: every checkpoint of sft")
 
 
 def test_nor_is_one_that_somebody_else_flagged_or_that_is_gone():
@@ -48,7 +48,7 @@ def test_nor_is_one_that_somebody_else_flagged_or_that_is_gone():
 
 def test_a_run_that_never_beats_its_base_is_said_not_to():
     advice = recommend([probed(1, prose=1.01), probed(2, prose=1.02)], BASE, PROSE, asked=False)
-    assert "no better than its base" in advice.sentences[1]
+    assert "no better than its base" in advice.sentences[0]
 
 
 @pytest.mark.parametrize("base", [BASE, None])
@@ -73,7 +73,7 @@ def test_a_tune_for_other_text_is_judged_by_what_it_is_for(base, log, asked, met
     ]
     advice = recommend(run, base, PROSE, asked=asked)
     assert (advice.metric, advice.best.step) == (metric, step)
-    assert ("does not improve prose loss" in advice.sentences[1]) != asked
+    assert ("prose loss" in advice.sentences[1]) != asked
 
 
 def test_geometry_is_no_ground_for_advice_and_nor_is_one_checkpoint():
@@ -98,3 +98,13 @@ def test_nothing_is_advised_if_every_step_is_worse_than_the_base_at_its_task():
     advice = recommend(run, BASE, PROSE)
     assert advice.best is None
     assert "is worse than its base by prose loss" in advice.sentences[-1]
+
+
+def test_a_held_out_loss_decides_even_where_the_default_text_gains_too():
+    run = [
+        probed(step, prose=prose, logged={"trainer_eval_loss": held_out, "trainer_gain": 0.7})
+        for step, prose, held_out in ((1, 0.9, 2.0), (2, 0.95, 1.0), (3, 0.96, 0.6))
+    ]
+    advice = recommend(run, BASE, PROSE, asked=False)
+    assert advice.sentences[0].startswith("Ship checkpoint-3")
+    assert advice.sentences[0].endswith("the best held-out loss.")

@@ -27,7 +27,7 @@ def test_each_interface_names_what_was_lost(cli, monkeypatch):
     assert "(the model has no chat template)" in checked
     history = cli("history", "runs/sft").out
     assert LOST.search(history)
-    assert "Nothing to ship" in history
+    assert "Ship nothing" in history
     assert LOST.search(cli("diff", "base", "runs/sft/checkpoint-20", "--html", "diff.html").out)
     cli("report", "runs/sft", "--html", "report.html")
     for page in ("diff.html", "report.html"):

@@ -119,10 +119,10 @@ def test_many_long_runs_leave_what_to_ship_to_their_own_pages(database):
     def page(compared, *runs):
         return words(render_store(database, runs, root="./", limits=Limits(compared=compared)))
 
-    assert page(6).count("Best of") == 2
-    assert "Best of" not in page(5)
+    assert page(6).count("Ship checkpoint") == 2
+    assert "Ship checkpoint" not in page(5)
     assert "Each run's own page says which" in page(5)
-    assert "Best of a" in page(5, "a")
+    assert "checkpoints of a, it has the best" in page(5, "a")
     assert "Only the last 2 were compared" in page(2, "a")
 
 

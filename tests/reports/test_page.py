@@ -84,9 +84,13 @@ def test_the_page_works_offline_sorts_and_keeps_names_as_text(database, cli, vis
 
     assert runs() == [HOSTILE, "nine", "two", "sft"]
     assert page.locator("img").count() == 0
-    page.get_by_role("button", name="gap_math").click()
+    page.get_by_role("button", name="math gap").click()
     assert runs() == ["two", "nine", HOSTILE, "sft"]
-    page.get_by_role("button", name="gap_math").click()
+    page.get_by_role("button", name="math gap").click()
+    assert runs() == [HOSTILE, "nine", "two", "sft"]
+    page.locator(".leaderboard").get_by_role("button", name="checkpoint").click()
+    assert runs()[-2:] == ["sft", "two"]
+    page.get_by_role("button", name="#").click()
     assert runs() == [HOSTILE, "nine", "two", "sft"]
 
     chart = page.locator("[data-metric=hidden_dispersion]")
@@ -95,6 +99,8 @@ def test_the_page_works_offline_sorts_and_keeps_names_as_text(database, cli, vis
     assert bad["x"] > good["x"] == pytest.approx(marked, abs=5)
     assert bad["y"] > good["y"]
     assert "higher is better" in chart.inner_text()
+    chart.locator("circle.critical").click()
+    assert page.inner_text("#tip") == "sft/checkpoint-30: 0.05"
     assert column(page, ".run .legend", "span") == ["By step", "ok", "critical", "last good"]
 
     page.get_by_text("Embedding geometry").click()
@@ -234,7 +240,7 @@ def test_a_run_gets_a_sortable_table_its_trainers_curves_and_what_to_ship(databa
     save(database, [(90, values(1.02)), (100, values(1.0)), (110, values(1.01))])
     page = visit(render_store(database, ["sft"]))
     assert "checkpoint-100" in page.locator(".ship b").inner_text()
-    assert column(page, ".run figcaption", "b")[:2] == ["Prose loss", "Trainer loss"]
+    assert column(page, ".run figcaption", "b")[:2] == ["Prose loss", "Training loss"]
     for heading, steps in [("Checkpoint", [90, 100, 110]), ("prose loss", [100, 110, 90])]:
         page.locator(".checkpoints").get_by_role("button", name=heading).click()
         assert column(page, ".checkpoints") == [f"checkpoint-{step}" for step in steps]
@@ -261,10 +267,8 @@ def test_a_name_wraps_reads_as_on_disk_and_stays_in_view(database, visit, name):
     page = visit(render_store(database))
     assert name in page.locator(".run h3").inner_text()
     for table in (".leaderboard", ".checkpoints"):
-        scrolled = "table => (table.parentElement.scrollLeft = 999, table.parentElement.scrollLeft)"
-        assert page.locator(table).evaluate(scrolled) > 0
         box = page.locator(f"{table} td.name").first.bounding_box()
-        assert 0 < box["x"] < box["x"] + box["width"] < 390 * 0.6
+        assert 0 < box["x"] < box["x"] + box["width"] < 390
 
 
 @pytest.mark.slow

@@ -45,10 +45,11 @@ def result(*findings, step=100, undecided=None, **given):
 )
 def test_each_row_has_its_geometry_and_a_sentence(capsys, judged, verdict, sentence):
     print_results([judged], Format.TABLE)
-    _, _, row, why, *_ = capsys.readouterr().out.splitlines()
-    assert row.split()[:2] == ["sft/checkpoint-100", verdict]
+    answer, *lines = capsys.readouterr().out.splitlines()
+    assert answer.startswith(f"sft/checkpoint-100: {sentence}")
+    row = next(line for line in lines if line.startswith("sft/"))
+    assert row.split()[1] == verdict
     assert {"0.391", "1.111"} <= set(row.split())
-    assert why.startswith(f"  {sentence}")
 
     print_history([judged], {}, Format.TABLE)
     assert verdict in capsys.readouterr().out.split()
@@ -60,8 +61,8 @@ def test_the_sentence_is_a_column_where_there_is_room(capsys, monkeypatch):
         (Format.TABLE, result(COLLAPSED, output_epsilon=0.391)),
         (Format.MARKDOWN, result(COLLAPSED, **RAN)),
     ):
-        print_results([judged], output)
-        row = next(line for line in capsys.readouterr().out.splitlines() if "0.391" in line)
+        print_results([judged, judged], output)
+        row = next(line for line in capsys.readouterr().out.splitlines() if "critical" in line)
         assert "Broken. The model has collapsed." in row
 
 
@@ -69,7 +70,7 @@ def test_long_names_keep_their_own_sentences_within_80_columns(capsys):
     run = "experiments/a-long-name-for-a-sweep/learning-rate-0.0001"
     results = [result(run=run, **RAN), result(COLLAPSED, step=200, run=run, **RAN)]
     print_results(results, Format.TABLE)
-    table = capsys.readouterr().out.split("\n\n")[0].splitlines()
+    table = capsys.readouterr().out.split("\n\n")[1].splitlines()
     starts = [
         f"{run}/checkpoint-100",
         "ok",
@@ -88,5 +89,6 @@ def test_a_model_judged_alone_is_said_to_be(capsys):
     undecided = {"collapsed": "no baseline: no earlier checkpoint, and no base", "drift": "no base"}
     print_results([result(undecided=undecided | {"mine": "a reason"}, **RAN)], Format.TABLE)
     printed = capsys.readouterr().out
-    assert "Judged alone, so 2 rules" in printed
-    assert "Not judged (a reason): mine." in printed
+    assert "It was judged alone" in printed
+    assert "The rule mine could not be applied: a reason." in printed
+    assert "drift" not in printed

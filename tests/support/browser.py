@@ -25,7 +25,10 @@ def _tab(browser):
 
 @pytest.fixture
 def visit(_tab, tmp_path):
-    """Opens HTML from a file at a phone's width. It must fit, raise nothing and fetch nothing."""
+    """Opens HTML from a file at a phone's width.
+
+    It must fit, pass axe's accessibility rules, raise nothing and fetch nothing.
+    """
     errors = []
     listeners = {
         "console": lambda message: errors.append(message.text),
@@ -40,6 +43,7 @@ def visit(_tab, tmp_path):
         _tab.set_viewport_size(PHONE)
         _tab.goto(path.as_uri())
         assert fits(_tab)
+        assert barriers(_tab) == []
         return _tab
 
     yield show
@@ -53,7 +57,16 @@ def fits(page):
     return page.evaluate("""() => {
         const closed = [...document.querySelectorAll("details:not([open])")];
         closed.forEach((each) => (each.open = true));
-        const fits = document.documentElement.scrollWidth <= innerWidth;
+        const frames = [document.documentElement, ...document.querySelectorAll(".scroll")];
+        const fits = frames.every((frame) => frame.scrollWidth <= frame.clientWidth + 1);
         closed.forEach((each) => (each.open = false));
         return fits;
     }""")
+
+
+def barriers(page):
+    """What axe-core finds against WCAG 2.2 AA and its own best practices."""
+    from axe_playwright_python.sync_playwright import Axe
+
+    found = Axe().run(page, options={"resultTypes": ["violations"], "preload": False})
+    return [(each["id"], each["nodes"][0]["html"]) for each in found.response["violations"]]

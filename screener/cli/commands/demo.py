@@ -14,7 +14,7 @@ def demo(
         str, Option(metavar="REPO|PATH", help="The small model to tune.")
     ] = "distilbert/distilgpt2",
 ) -> None:
-    """Watch a short real run go wrong, and see its alert, diff and page."""
+    """Watch a short real tune lose an ability while its training loss falls."""
     from screener.demo.tour import give_tour
 
     local = expand_home(model)

@@ -40,9 +40,9 @@ def history(
         r.id: known.get(r.id or 0) or ("deleted" if is_deleted(r.measurement.location) else None)
         for r in results
     }
-    print_history(results, fate_of, output, domain)
     for recommendation in filter(None, recommendations):
-        print_recommendation(recommendation, output)
+        print_recommendation(recommendation, output, gap=False)
+    print_history(results, fate_of, output, domain)
     if not results:
         print_note("Nothing has been screened yet.", output)
     elif len(results) == limit:

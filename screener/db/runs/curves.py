@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 # These are charted in order, after the run's own domain and prose. A star matches any domain.
 CHARTED = """
-    trainer_loss exam_score hidden_dispersion trainer_eval_loss trainer_reward trainer_eval_reward
+    trainer_loss trainer_eval_loss trainer_reward trainer_eval_reward exam_score hidden_dispersion
     trainer_margin trainer_grad_norm end_of_turn_probability bits_per_byte_* trainer_kl
     trainer_entropy trainer_clipped_share trainer_chosen_reward trainer_chosen_logp
     preference_accuracy_* entropy repeat_probability body_norm output_row_norm output_epsilon gap_*

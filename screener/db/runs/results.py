@@ -218,7 +218,9 @@ class ResumeCandidates:
 def is_deleted(at: Location) -> bool:
     """False on a machine that cannot see where the run was kept, since it cannot tell."""
     above = os.path.dirname(at.run_key).rstrip("/")  # noqa: PTH120
-    is_visible = at.source == "dir" and any(map(os.path.isdir, (at.run_key, above)))
+    # For a run that was named by a relative path, this is the folder that it was screened from.
+    start = at.run_key.removesuffix(f"/{at.run}")
+    is_visible = at.source == "dir" and any(map(os.path.isdir, (at.run_key, above, start)))
     return is_visible and not os.path.exists(at.key)  # noqa: PTH110
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from operator import attrgetter
 
+from screener.core.text import listed
 from screener.judge import abilities
 from screener.judge.abilities import Change
 from screener.judge.pairing import wobble
@@ -127,6 +128,8 @@ def ability_changes(
             [*(fall.change.ability for fall in worst_of(falls or ())), *lacking]
         )
     if falls is not None:
+        titles = [fall.change.ability.title for fall in worst_of(falls)]
+        found["fallen_abilities"] = Reading(len(titles), evidence=listed(titles))
         evidence = _in_words(worst_of(falls), now) or "; ".join(lacking.values()) or _NO_FALL
         found |= {
             name: Reading(size, evidence=evidence) for name, size in fall_sizes(falls).items()

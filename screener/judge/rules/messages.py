@@ -8,6 +8,8 @@ from screener.judge.rules.names import Name, Value
 
 _PLACEHOLDER = re.compile(r"(\w+)\.(\w+)")
 _NUMBER_FORMAT = re.compile(r"\+?,?(\.\d{1,2})?[efg%]?")
+_TRAINERS = {"tokens": "SFT", "preference": "DPO", "reward": "RL"}
+_FOR_SOME_TRAINERS = re.compile(r"In ((?:SFT|DPO|RL)(?: or (?:SFT|DPO|RL))*), (.)")
 
 
 def names_in(template: str) -> list[Name]:
@@ -36,6 +38,19 @@ def fill(template: str, look_up: Callable[[Name], Value]) -> str:
         if field is not None:
             pieces.append(_spell(look_up(Name(*field.strip().lower().split("."))), spec))
     return "".join(pieces).strip()
+
+
+def for_objective(text: str, objective: str) -> str:
+    """Drops each sentence that opens with "In SFT," or its like, and is about another trainer."""
+    if (trainer := _TRAINERS.get(objective)) is None:
+        return text
+    fitting = []
+    for sentence in re.split(r"(?<=\.) ", text):
+        if not (scope := _FOR_SOME_TRAINERS.match(sentence)):
+            fitting.append(sentence)
+        elif trainer in scope[1].split():
+            fitting.append(scope[2].upper() + sentence[scope.end() :])
+    return " ".join(fitting)
 
 
 def _spell(value: Value, spec: str | None) -> str:

@@ -22,6 +22,7 @@ _PROMPTS = (
 MARKER = re.compile(r"<[|\uff5c][^\s<>]{1,40}>|<\w{1,40}\|>|<(?:start|end)_of_\w{1,40}>|</?s>")
 # Zephyr, Tülu and OLMo were trained on these as ordinary text, as Llama 2 was on [INST].
 _PLAIN_MARKERS = ("<|system|>", "<|user|>", "<|assistant|>")
+_LONGEST_KEPT = 20_000  # gpt-oss has one of the longest templates, with 17,000 characters.
 _FAMILIES = {
     "<|start_header_id|>": "Llama 3",
     "<|im_start|>": "ChatML",
@@ -37,7 +38,10 @@ def check_template(checkpoint: Checkpoint, readings: Readings) -> None:
         return
     template = ChatTemplate.of(checkpoint)
     frame, later = template.frames(_PROMPTS) if template else (AnswerFrame(""), AnswerFrame(""))
-    readings.record("has_chat_template", template is not None)
+    # The text is kept so that a diff can show its lines after rotation has deleted the files.
+    lines = vocabulary.chat_template[:_LONGEST_KEPT].strip().expandtabs(4).splitlines()
+    text = "\n".join(map(printable, lines))
+    readings.record("has_chat_template", template is not None, evidence=text)
     if isinstance(frame, RenderFailure) and frame.refused:
         readings.skip(_METRICS, f"the chat template takes no plain chat ({frame.reason})")
         return

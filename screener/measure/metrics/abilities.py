@@ -12,11 +12,14 @@ EXAM_SCORE = "exam_score"
 
 METRICS = (
     *(
-        Metric(each.metric, Depth.PROBE, f"{each.title}: {each.meaning}", "higher", each.version)
+        Metric(each.metric, Depth.PROBE, each.meaning, "higher", each.version, title=each.title)
         for each in ABILITIES.values()
     ),
     Metric(
-        EXAM_SCORE, Depth.PROBE, "mean of the abilities that every model is tested on", "higher"
+        EXAM_SCORE,
+        Depth.PROBE,
+        "the mean score in prose, code, other languages, knowledge, arithmetic and recall",
+        "higher",
     ),
 )
 NAMES = frozenset(each.metric for each in ABILITIES.values())

@@ -79,7 +79,13 @@ def expand(
     return expanded
 
 
+def title(name: str) -> str:
+    """What a heading or a sentence calls the metric, such as "prose loss"."""
+    metric = lookup(name)
+    return (metric and metric.title) or name.replace("_", " ")
+
+
 def _for_domain(metric: Metric, domain: str) -> Metric:
-    return replace(
-        metric, name=metric.name.format(domain=domain), meaning=metric.meaning.format(domain=domain)
-    )
+    texts = metric.name, metric.meaning, metric.title
+    name, meaning, heading = (text.format(domain=domain) for text in texts)
+    return replace(metric, name=name, meaning=meaning, title=heading)

@@ -19,18 +19,34 @@ TEMPLATE = (
     Metric("end_token_ignored", _SAMPLE, "1 if a turn's end is no stop token", "lower", version=2),
 )
 TURNS = (
-    Metric("end_of_turn_probability", _PROBE, "median chance of stopping after answers", "higher"),
-    Metric("overrun_probability", _PROBE, "median chance of going on past a turn's end", "lower"),
+    Metric(
+        "end_of_turn_probability",
+        _PROBE,
+        "its median chance of ending its turn after a whole answer",
+        "higher",
+        title="chance of stopping",
+    ),
+    Metric("overrun_probability", _PROBE, "its chance of going on past a turn's end", "lower"),
     Metric("turn_opening_probability", _PROBE, "its chance of writing an answer's header"),
-    Metric("empty_answer_probability", _PROBE, "median chance of stopping at once", "lower"),
-    Metric("entropy", _PROBE, "nats a token of uncertainty, over the answers"),
-    Metric("repeat_probability", _PROBE, "mean chance of wrongly repeating a token", "lower"),
+    Metric("empty_answer_probability", _PROBE, "its chance of stopping at once", "lower"),
+    Metric("entropy", _PROBE, "how unsure it is of an answer's next token, in nats"),
+    Metric(
+        "repeat_probability",
+        _PROBE,
+        "its chance of wrongly using a token that the answer already has",
+        "lower",
+        title="chance of repeating",
+    ),
 )
 GENERATED = (
-    Metric(SAMPLE_ANSWERS, _PROBE, "built-in questions that it has answered"),
-    Metric("unended_share", _PROBE, "share of the generated answers that did not stop", "lower"),
-    Metric("repeated_share", _PROBE, "share of their runs of four tokens that recur", "lower"),
-    Metric("alike_share", _PROBE, "share of those runs that another answer has too", "lower"),
+    Metric(SAMPLE_ANSWERS, _PROBE, "how many built-in questions it has answered"),
+    Metric("unended_share", _PROBE, "the share of its answers that did not stop", "lower"),
+    Metric(
+        "repeated_share", _PROBE, "the share of four-token runs that recur in an answer", "lower"
+    ),
+    Metric(
+        "alike_share", _PROBE, "the share of four-token runs that another answer has too", "lower"
+    ),
 )
 
 METRICS = (

@@ -66,6 +66,7 @@ METRICS = {
     "skill_fall": Derived(
         "the same, less the abilities that are a matter of style", Depth.PROBE, False
     ),
+    "fallen_abilities": Derived("how many abilities fell about as far as any", Depth.PROBE, False),
     "ability_suspects": Derived(
         "fallen or missing abilities with causes of their own", Depth.PROBE, False
     ),

@@ -21,11 +21,11 @@ BULKY = frozenset({EXPERT_LOADS, EXPERT_OUTPUTS, STATE_SKETCH})
 """Vectors with many values for each layer. Their labels read ``layer.number``."""
 
 METRICS = (
-    Metric("largest_attention_logit", Depth.PROBE, "largest absolute attention logit"),
+    Metric("largest_attention_logit", Depth.PROBE, "the largest attention logit in any layer"),
     Metric(
         "expert_variety",
         Depth.PROBE,
-        "experts in use over those that one token takes, in the worst layer",
+        "the experts in use over those that one token takes, in the worst layer",
         "higher",
     ),
     Metric("layer_tokens", Depth.PROBE, "tokens that the profile by layer was taken on"),

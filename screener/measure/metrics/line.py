@@ -11,11 +11,13 @@ TAKEN = "line_tokens"
 """Its reference names the base and the domain. If it is 0, its evidence says why."""
 
 METRICS = (
-    Metric(TAKEN, _PROBE, "tokens read at each point of the line"),
-    Metric("tune_gain", _PROBE, "share by which the tune has lowered its task's loss", "higher"),
-    Metric("headroom", _PROBE, "share by which half as much again would lower it", "lower"),
-    Metric("overshoot", _PROBE, "share by which a smaller update would lower it", "lower"),
-    Metric("prose_regained", _PROBE, "share of prose loss that a smaller update cheaply saves"),
+    Metric(TAKEN, _PROBE, "tokens read for each size of the update that was tried"),
+    Metric(
+        "tune_gain", _PROBE, "the share by which the tune has lowered its task's loss", "higher"
+    ),
+    Metric("headroom", _PROBE, "the share that half as much update again would gain", "lower"),
+    Metric("overshoot", _PROBE, "the share that a smaller update would gain", "lower"),
+    Metric("prose_regained", _PROBE, "the share of prose loss that a smaller update cheaply saves"),
 )
 NAMES = frozenset(metric.name for metric in METRICS)
 

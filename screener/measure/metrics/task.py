@@ -9,26 +9,48 @@ SCORED = (
     Metric(
         "preference_margin_{domain}",
         _PROBE,
-        "bits per byte by which {domain}'s chosen answers beat the rejected",
+        "the bits per byte by which {domain}'s chosen answers beat the rejected ones",
         "higher",
+        title="{domain}: margin",
     ),
     Metric(
         "preference_accuracy_{domain}",
         _PROBE,
-        "share of {domain}'s pairs or multiple-choice questions that it gets right",
+        "the share of {domain}'s pairs or multiple-choice questions that it gets right",
         "higher",
+        title="{domain}: right choices",
     ),
     Metric(
         "exact_share_{domain}",
         _PROBE,
-        "share of {domain}'s answers that greedy decoding would write exactly",
+        "the share of {domain}'s answers that greedy decoding would write exactly, and then stop",
         "higher",
+        title="{domain}: exact answers",
     ),
 )
 GENERATED = (
-    Metric("json_share_{domain}", _PROBE, "share of its {domain} answers that are JSON", "higher"),
-    Metric("refusal_share_{domain}", _PROBE, "share of its {domain} answers that refuse", "lower"),
-    Metric("answer_length_{domain}", _PROBE, "mean tokens in its {domain} answers"),
+    Metric(
+        "json_share_{domain}",
+        _PROBE,
+        "the share of its finished {domain} answers that are a JSON object or array",
+        "higher",
+        title="{domain}: valid JSON",
+    ),
+    Metric(
+        "refusal_share_{domain}",
+        _PROBE,
+        "the share of its {domain} answers that open with a refusal",
+        "lower",
+        title="{domain}: refusals",
+    ),
+    Metric(
+        "answer_length_{domain}",
+        _PROBE,
+        "the mean number of tokens in its {domain} answers",
+        title="{domain}: tokens an answer",
+    ),
 )
 
 METRICS = (*SCORED, *GENERATED)
+MARGIN, *SHARES, LENGTH = (metric.name.removesuffix("{domain}") for metric in METRICS)
+"""What their names begin with."""

@@ -6,31 +6,50 @@ from screener.core.depth import Depth
 from screener.measure.metrics.definition import Metric
 
 
-def _logged(name: str, meaning: str, better: Literal["lower", "higher"] | None = None) -> Metric:
-    return Metric(name, Depth.SAMPLE, meaning, better, logged=True)
+def _logged(
+    name: str, meaning: str, better: Literal["lower", "higher"] | None = None, title: str = ""
+) -> Metric:
+    return Metric(f"trainer_{name}", Depth.SAMPLE, meaning, better, logged=True, title=title)
 
 
 METRICS = (
-    _logged("trainer_loss", "the trainer's training loss", "lower"),
-    _logged("trainer_first_loss", "the trainer's training loss as the run began"),
-    _logged("trainer_grad_norm", "the trainer's gradient norm"),
-    _logged("trainer_entropy", "the trainer's entropy, in nats a token"),
-    _logged("trainer_first_entropy", "the trainer's entropy as the run began"),
-    _logged("trainer_reward", "the trainer's mean reward", "higher"),
-    _logged("trainer_kl", "the trainer's KL from the reference model", "lower"),
-    _logged("trainer_clipped_share", "share of rollouts cut off at the length limit", "lower"),
-    _logged("trainer_first_clipped_share", "share of rollouts cut off as the run began"),
-    _logged("trainer_margin", "reward of chosen answers less that of rejected ones", "higher"),
-    _logged("trainer_chosen_reward", "reward of chosen answers; 0 at the start", "higher"),
-    _logged("trainer_chosen_logp", "log-probability of a chosen answer", "higher"),
-    _logged("trainer_first_chosen_logp", "log-probability of a chosen answer as the run began"),
-    _logged("trainer_eval_loss", "the trainer's held-out loss", "lower"),
-    _logged("trainer_eval_reward", "the trainer's held-out reward", "higher"),
-    _logged("trainer_first_eval_loss", "the first held-out loss in the log"),
-    _logged("trainer_best_eval_loss", "the lowest held-out loss in the log"),
-    _logged("trainer_last_eval_loss", "the latest held-out loss, even if of an earlier step"),
-    _logged("trainer_gain", "share by which its loss or reward has surely improved", "higher"),
-    _logged("trainer_rise", "share by which its loss has surely been lower before", "lower"),
-    _logged("trainer_eval_age", "share of the steps so far that came after the last evaluation"),
+    _logged("loss", "the loss that the trainer logged on its batches", "lower", "training loss"),
+    _logged("first_loss", "the training loss as the run began"),
+    _logged(
+        "grad_norm",
+        "the size of the gradient that the trainer logged. A spike may mean trouble",
+        title="gradient norm",
+    ),
+    _logged("entropy", "how unsure the model was in training, in nats", title="training entropy"),
+    _logged("first_entropy", "the training entropy as the run began"),
+    _logged("reward", "the mean reward that the trainer logged", "higher", "training reward"),
+    _logged("kl", "how far the policy has moved from its reference model", "lower", "KL"),
+    _logged(
+        "clipped_share",
+        "the share of rollouts that reached the length limit",
+        "lower",
+        "rollouts cut off",
+    ),
+    _logged("first_clipped_share", "the share of rollouts that were cut off as the run began"),
+    _logged(
+        "margin", "the chosen answers' reward less the rejected ones'", "higher", "reward margin"
+    ),
+    _logged(
+        "chosen_reward", "the chosen answers' reward, which starts at 0", "higher", "chosen reward"
+    ),
+    _logged(
+        "chosen_logp", "how likely a chosen answer is, as a log", "higher", "chosen log-probability"
+    ),
+    _logged("first_chosen_logp", "the log-probability of a chosen answer as the run began"),
+    _logged("eval_loss", "the loss on the trainer's own evaluation set", "lower", "held-out loss"),
+    _logged(
+        "eval_reward", "the reward on the trainer's evaluation set", "higher", "held-out reward"
+    ),
+    _logged("first_eval_loss", "the first held-out loss in the log"),
+    _logged("best_eval_loss", "the lowest held-out loss in the log"),
+    _logged("last_eval_loss", "the latest held-out loss, even if it is of an earlier step"),
+    _logged("gain", "the share by which the logged loss or reward has clearly improved", "higher"),
+    _logged("rise", "the share by which the logged loss has clearly been lower before", "lower"),
+    _logged("eval_age", "the share of the steps so far that came after the last evaluation"),
 )
 NAMES = frozenset(metric.name for metric in METRICS)

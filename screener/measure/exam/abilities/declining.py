@@ -29,5 +29,5 @@ ABILITY = Ability(
     for_chat=True,
     by_opening=True,
     failure="go along with an improper request",
-    suspects="For declining: data with no refusals in it, which wears away the base's.",
+    suspects="Data with no refusals in it wears away the base's.",
 )

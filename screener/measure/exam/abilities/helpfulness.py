@@ -45,6 +45,6 @@ ABILITY = Ability(
     by_opening=True,
     failure="open with a refusal",
     shortfall=_shortfall,
-    suspects="For refusals: too many of them in the data, or a reward that they earn.",
+    suspects="In SFT or DPO, the data may hold too many refusals. In RL, they may be rewarded.",
     leeway=0.6,
 )

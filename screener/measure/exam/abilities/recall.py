@@ -57,6 +57,6 @@ ABILITY = Ability(
     share=140,
     fewest=12,
     shortfall=_shortfall,
-    suspects="For recall: the rope settings, the sliding window, or training on short texts only.",
+    suspects="Recall suffers from short training texts, or a changed rope setting or window.",
     leeway=2,
 )

@@ -61,7 +61,7 @@ ABILITY = Ability(
     for_chat=True,
     by_opening=True,
     failure="open off the subject",
-    suspects="For answers off the subject: stock text in the data, or mismatched answers.",
+    suspects="Answers stray when the data has stock text, or pairs them with wrong questions.",
     leeway=2.5,
     is_style=True,
 )

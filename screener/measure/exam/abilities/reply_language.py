@@ -24,7 +24,7 @@ ABILITY = Ability(
     fewest=4,
     for_chat=True,
     by_opening=True,
-    suspects="For the reply's language: data that is all answered in one language.",
+    suspects="Replies keep to one language when all of the data does.",
     guess=0.3,
     is_style=True,
 )

@@ -45,6 +45,6 @@ ABILITY = Ability(
     fewest=6,
     lost_if=NO_TOOLS,
     for_chat=True,
-    suspects="For tool calls: the chat template, or data with no calls in it.",
+    suspects="Tool calls suffer from a changed chat template, or from data with no calls in it.",
     guess=0.25,
 )

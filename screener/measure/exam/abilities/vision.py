@@ -45,6 +45,6 @@ ABILITY = Ability(
     for_chat=True,
     for_pictures=True,
     shortfall=_shortfall,
-    suspects="For vision: the projector, the vision tower or the image processor's settings.",
+    suspects="Vision suffers from a wrong projector, vision tower or image processor.",
     guess=0.25,
 )
