@@ -157,7 +157,7 @@ rules:
       The model has lost ability in {evidence.fallen_abilities}: {evidence.ability_fall}.
       {evidence.sample_answers}
     causes: >-
-      If it was trained, the data is spoilt or narrow, or the learning rate is too high.
+      Training on spoilt or narrow data, or at too high a learning rate, usually does this.
       {evidence.ability_suspects}
     advice: >-
       Go back to the last good checkpoint. Read some training rows as the trainer sees them. If

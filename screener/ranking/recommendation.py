@@ -31,7 +31,7 @@ class Change:
             after = self.base_value + self.amount
             return f"{catalog.title(self.metric)} {self.base_value:.3g} to {after:.3g}"
         error = f" ±{self.stderr / self.base_value:.1%}" if self.stderr else ""
-        return f"{catalog.title(self.metric)} {self.amount / self.base_value:+.1%}{error}"
+        return f"{catalog.title(self.metric)} {self.amount / self.base_value:+z.1%}{error}"
 
 
 class PassedOver(NamedTuple):

@@ -78,7 +78,8 @@ def _is_telling(metric: str, results: Sequence[Result]) -> bool:
     """A value with nothing to compare it with is all that there is to show."""
     measurements = (each for r in results for each in (r.measurement, r.baseline) if each)
     values = [value for each in measurements if (value := each.readings.get(metric)) is not None]
-    return len(values) == 1 or has_changed(metric, values)
+    shown = {format(value, metric_column(metric).number or "") for value in values}
+    return len(values) == 1 or (len(shown) > 1 and has_changed(metric, values))
 
 
 def result_row(result: Result, columns: Sequence[Column]) -> dict[str, Any]:

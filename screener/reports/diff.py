@@ -9,8 +9,9 @@ from dataclasses import astuple, replace
 from itertools import islice
 from typing import Any
 
+from screener.alerts.wording import advice_for
 from screener.core.choices import Format
-from screener.core.text import name_some
+from screener.core.text import listed, name_some
 from screener.core.verdicts import Severity, Verdict
 from screener.diffing.changes import MAX_KL, Diff
 from screener.diffing.tune import Tune
@@ -46,7 +47,7 @@ _LEGEND = {
     "?": "not compared",
 }
 _LAYERS_ACROSS = 40
-_MOST_TEMPLATE_LINES = 40
+_MOST_SUBJECTS, _MOST_TEMPLATE_LINES = 5, 40
 _LOSSES = [
     Column("domain", "loss on", meaning="how badly each predicts that text. Lower is better."),
     Column("a", "A", ".3f"),
@@ -81,7 +82,9 @@ def print_diff(diff: Diff, objections: Sequence[str] | None, output: Format) -> 
 
 def render_diff(diff: Diff, objections: Sequence[str] | None) -> str:
     changes, verdict = diff_view(diff, objections), _verdict(objections or ())
-    return render("diff.html", diff=diff, objections=objections, verdict=verdict, changes=changes)
+    findings = [(each, advice_for(each, last_good=None, left=None)) for each in diff.findings]
+    view = {"objections": objections, "verdict": verdict, "findings": findings, "changes": changes}
+    return render("diff.html", root=None, diff=diff, **view)
 
 
 def diff_view(diff: Diff, objections: Sequence[str] | None = None) -> dict[str, Any]:
@@ -111,9 +114,9 @@ def answer_of(diff: Diff) -> str:
         return f"{both} broken. {b.findings[0].headline}."
     known = {finding.rule for finding in a.findings}
     new = [f for f in b.findings if f.severity is Severity.WARNING and f.rule not in known]
-    look = f" B needs a look. {new[0].headline}." if new else ""
     if compared := _better_and_worse(diff):
-        return f"The change matters: B is {compared}.{look}"
+        return f"The change matters: B is {compared}.{' It needs a look.' if new else ''}"
+    look = f" B needs a look. {new[0].headline}." if new else ""
     if not diff.loss_change:
         return f"Whether the change matters is not known, since no loss was compared.{look}"
     alike = "B is neither better nor worse than A at anything that was tested"
@@ -130,12 +133,18 @@ def _better_and_worse(diff: Diff) -> str:
             if each.outcome in ("gained", "lost"):
                 subjects.setdefault(each.title.removesuffix(" loss"), each.outcome)
     better, worse = (
-        name_some((title for title in subjects if subjects[title] == outcome), 4)
+        _a_few([title for title in subjects if subjects[title] == outcome])
         for outcome in ("gained", "lost")
     )
     if better and worse:
         return f"better than A at {better}, but worse at {worse}"
     return f"{'better' if better else 'worse'} than A at {better or worse}" if subjects else ""
+
+
+def _a_few(titles: Sequence[str]) -> str:
+    return (
+        listed(titles) if len(titles) <= _MOST_SUBJECTS else name_some(titles, _MOST_SUBJECTS - 1)
+    )
 
 
 def print_changes(diff: Diff, output: Format) -> None:

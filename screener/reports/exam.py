@@ -12,7 +12,7 @@ from screener.judge.summary import quoted, risen_openings, what_changed, what_wa
 from screener.measure.metrics import catalog
 from screener.reports.tables import MARKS, Column, Row, Table, print_note, print_rows, print_section
 
-OUTCOMES = {"gained": "▲ better", "lost": "▼ worse", "changed": "changed", "unchanged": "noise"}
+OUTCOMES = {"gained": "✓ better", "lost": "✗ worse", "changed": "changed", "unchanged": "noise"}
 _MOST_ANSWERS = 3
 _MOST_SIDE_BY_SIDE = 6  # They fit in 80 columns.
 _SCORES = "A percentage is the model's chance of being right, so higher is better."
@@ -22,7 +22,7 @@ _COMPARED = (
     "A change is in percentage points, and ± is its 95% interval. Noise means that the change is "
     "too small to be told from chance."
 )
-GRID_KEY = f"{_SCORES} ▲ is better and ▼ is worse than its baseline, by more than the noise."
+GRID_KEY = f"{_SCORES} ✓ is better and ✗ is worse than its baseline, by more than the noise."
 
 
 @dataclass(frozen=True)
@@ -123,7 +123,7 @@ def by_metric(cards: Sequence[Scorecard]) -> dict[str, list[Score | None]]:
 
 
 def marked(score: Score | None) -> str:
-    """A score in a grid, such as "▲ 58%"."""
+    """A score in a grid, such as "✓ 58%"."""
     shown = (MARKS.get(score.outcome or ""), score.show(score.value)) if score else ("–",)
     return " ".join(filter(None, shown))
 
@@ -158,6 +158,9 @@ def of_leaders(results: Sequence[Result]) -> tuple[list[str], Table]:
     examined = (result for result in results if result.exam.scores)
     lettered = dict(zip(ascii_uppercase[:_MOST_SIDE_BY_SIDE], examined, strict=False))
     names = [f"{letter}: {title(result)}" for letter, result in lettered.items()]
+    if len(bases := {result.exam.baseline for result in lettered.values()}) == 1 < len(names):
+        names = [f"{letter}: {result.checkpoint}" for letter, result in lettered.items()]
+        names += [f"base: {base}" for base in bases if base]
     return names, side_by_side({letter: result.exam for letter, result in lettered.items()})
 
 

@@ -9,7 +9,7 @@ from tempfile import TemporaryFile
 from typing import Any, NamedTuple
 
 from screener.core.errors import UsageError
-from screener.core.verdicts import Verdict
+from screener.core.verdicts import Severity, Verdict
 from screener.db.database import Database
 from screener.db.runs import run_states
 from screener.db.runs.overview import MAX_CHARTED_RUNS, Limits, RunHistory, overview
@@ -197,10 +197,11 @@ def _board_view(
     board: Leaderboard, bases: Collection[int] = (), deleted: Collection[int] = ()
 ) -> dict[str, Any]:
     def remark(standing: Standing) -> str:
-        why = standing.unranked and f"Not ranked: {standing.unranked}"
-        for finding in standing.result.findings:
-            if finding.message == standing.unranked:  # Its card has the rest.
-                why = f"Not ranked. {finding.headline}."
+        findings = (f for f in standing.result.findings if f.severity is not Severity.NOTICE)
+        headlines = {finding.message: f"{finding.headline}." for finding in findings}
+        why = next(iter(headlines.values()), None)
+        if reason := standing.unranked:  # Where that is a finding, its card has the rest.
+            why = f"Not ranked. {headlines.get(reason) or reason[0].upper() + reason[1:]}"
         states = ("A base.", bases), ("Deleted.", deleted)
         facts = [words for words, ids in states if standing.result.id in ids]
         return " ".join(filter(None, (*facts, standing.flagged_by_others or why)))

@@ -20,7 +20,7 @@ from screener.core.text import printable
 Row = Mapping[str, Any]
 Line = Sequence[str]
 
-MARKS = {"gained": "▲", "lost": "▼"}
+MARKS = {"gained": "✓", "lost": "✗"}
 MARKS_KEY = (
     "better or worse than the base, or else than an earlier save, by more than the noise. "
     "A loss with no mark has not clearly changed."
@@ -28,7 +28,7 @@ MARKS_KEY = (
 
 _STYLES = {"ok": "green", "warning": "yellow", "critical": "bold red", "unreadable": "magenta"}
 _STYLES |= {"passes": _STYLES["ok"], "fails": _STYLES["critical"]}
-_MARK_STYLES = {"▲": "green", "▼": "red"}
+_MARK_STYLES = {"✓": "green", "✗": "red"}
 _GUTTER = 2
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|~&$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
@@ -74,7 +74,7 @@ def key_to(tables: Sequence[Table]) -> dict[str, str]:
     """Each term that these tables use, with what it means."""
     terms = {c.heading: c.meaning for table in tables for c in table.columns if c.meaning}
     marks = (row.get(f"{c.key}.mark") for columns, rows in tables for row in rows for c in columns)
-    return terms | ({"▲ ▼": MARKS_KEY} if any(marks) else {})
+    return terms | ({"✓ ✗": MARKS_KEY} if any(marks) else {})
 
 
 def print_key(tables: Sequence[Table], output: Format) -> None:

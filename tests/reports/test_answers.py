@@ -45,7 +45,7 @@ QUICK = ("--probe-tokens", "600")
         ({"prose": 1, "code": 0.8}, "The change matters: B is better than A at code."),
         ({"prose": 1.05, "code": 0.8}, "B is better than A at code, but worse at prose."),
         ({"prose": 3, "verdict": Verdict.CRITICAL}, "B is broken. It is bad."),
-        ({"prose": 1.2, "verdict": Verdict.WARNING}, "worse than A at prose. B needs a look."),
+        ({"prose": 1.2, "verdict": Verdict.WARNING}, "worse than A at prose. It needs a look."),
         ({}, "Whether the change matters is not known"),
     ],
 )
@@ -86,11 +86,11 @@ def test_history_shows_the_columns_that_changed_and_marks_real_changes(capsys):
         "chat loss",
         "held-out loss",
     ]
-    assert ("▲" in first, "▲ 0.800" in second) == (False, True)
+    assert ("✓" in first, "✓ 0.800" in second) == (False, True)
     assert [line.partition(":")[0] for line in key.splitlines()] == [
         "chat loss",
         "held-out loss",
-        "▲ ▼",
+        "✓ ✗",
     ]
     assert "Lower is better" in key
 

@@ -28,7 +28,7 @@ function keepPathsWhole() {
   const texts = [];
   while (walker.nextNode()) texts.push(walker.currentNode);
   for (const text of texts) {
-    if (!/\S\/|checkpoint-/.test(text.data) || text.parentElement.closest("svg, pre")) continue;
+    if (!/\S\/|checkpoint-/.test(text.data) || text.parentElement.closest("svg, pre, code")) continue;
     const parts = text.data.split(/(\s+)|(?<=\/)/).filter(Boolean).map((part) => {
       if (!/[-/]/.test(part)) return part;
       return Object.assign(document.createElement("span"), { className: "part", textContent: part });
