@@ -6,7 +6,7 @@ DEV_TOOLS := .venv/installed-dev
 # Tests often wait for a server or a child process, so three workers suit even two cores.
 PYTEST := $(BIN)/pytest --numprocesses 3 --dist loadfile --no-loadscope-reorder
 
-.PHONY: run test test-slow test-all lint install
+.PHONY: run test test-slow test-all lint docs install
 
 run: $(INSTALLED)
 	@$(BIN)/screener demo
@@ -24,6 +24,9 @@ lint: $(DEV_TOOLS)
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports --no-cache
+
+docs: $(INSTALLED)
+	$(BIN)/python docs/generate.py
 
 install: $(DEV_TOOLS)
 

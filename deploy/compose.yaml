@@ -31,7 +31,8 @@ services:
       - SCREENER_HUB_WEBHOOK_SECRET
     ports: ["127.0.0.1:9184:9184"]
     volumes:
-      - ./screener.yaml:/etc/screener/screener.yaml:ro
+      # The folder is mounted, since a mount of the file would miss an editor that replaces it.
+      - .:/etc/screener:ro
       - type: bind
         source: ${RUNS:?Set RUNS to the folder that training writes to}
         target: /runs

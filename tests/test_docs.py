@@ -4,24 +4,14 @@ import re
 from pathlib import Path
 
 import pytest
-from typer.main import get_command
 
 import screener
-from screener.cli.app import build_app
+from docs import generate
 from screener.daemon.config import Config
-from screener.judge.rules.policy import load_policy
-from screener.measure.metrics import catalog, integrity
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-MANUAL = "\n".join(page.read_text(encoding="utf-8") for page in PAGES)
-
-
-def commands_and_flags(command):
-    yield from (p.opts[0] for p in command.params if p.opts[0].startswith("--"))
-    for name, inner in getattr(command, "commands", {}).items():
-        yield name
-        yield from commands_and_flags(inner)
+PAGES = [ROOT / "README.md", ROOT / "CHANGELOG.md", *sorted(ROOT.glob("docs/**/*.md"))]
+MANUAL = "\n".join(page.read_text(encoding="utf-8") for page in PAGES if "CHANGE" not in page.name)
 
 
 def config_keys():
@@ -31,16 +21,16 @@ def config_keys():
     ]
 
 
-NAMES = {
-    "commands": lambda: commands_and_flags(get_command(build_app())),
-    "config": config_keys,
-    # The manual names faults by their rules, and `screener explain` gives the counts behind them.
-    "metrics": lambda: (
-        m.name.format(domain="<domain>") for m in catalog.METRICS if m not in integrity.METRICS
-    ),
-    "rules": lambda: (rule.name for rule in load_policy(["default", "geometry"]).rules),
-    "api": lambda: screener.__all__,
-}
+NAMES = {"config": config_keys, "api": lambda: screener.__all__}
+
+
+def test_the_reference_is_fresh():
+    for path, text in generate.pages().items():
+        assert path.read_text(encoding="utf-8") == text, "Run `make docs`."
+
+
+def test_no_option_goes_without_a_meaning():
+    assert not re.findall(r"(?m)^.*` \|  \|$", generate.pages()[generate.FOLDER / "commands.md"])
 
 
 @pytest.mark.parametrize("kind", NAMES)

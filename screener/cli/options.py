@@ -40,11 +40,16 @@ DatabaseOption = Annotated[
 FormatOption = Annotated[Format, Option("--format", help="How to print the output.")]
 PolicyOption = Annotated[
     list[str] | None,
-    Option("--policy", metavar="FILE", help="A policy file or built-in pack. Repeat to layer."),
+    Option(
+        "--policy",
+        metavar="FILE",
+        help="A policy file or a built-in pack. A later one builds on the earlier.",
+    ),
 ]
 _DEVICE = Option(
     "--device",
-    help="auto (a GPU only if it is idle), cpu, mps, cuda or cuda:N.",
+    metavar="NAME",
+    help="auto, cpu, mps, cuda or cuda:N. auto takes a GPU only if it is idle.",
     autocompletion=lambda: ["auto", "cpu", "cuda", "mps"],
 )
 DeviceOption = Annotated[str, _DEVICE]
@@ -58,7 +63,11 @@ BaseOption = Annotated[
 ]
 DomainOption = Annotated[
     str | None,
-    Option("--domain", metavar="D", help="The domain trained for: math, code or one of yours."),
+    Option(
+        "--domain",
+        metavar="D",
+        help="What the model is trained for: math, code or a domain of yours.",
+    ),
 ]
 ReferenceTextOption = Annotated[
     list[str] | None,
@@ -130,7 +139,7 @@ _SETTINGS = {
         list[str] | None,
         Option(
             metavar="DOMAIN=FILE",
-            help="Words, one a line, whose dispersion gap to measure as a domain. Repeatable.",
+            help="Also measure the dispersion gap of these words, one on each line. Repeatable.",
         ),
     ],
     "input_tensor": Annotated[
@@ -140,7 +149,8 @@ _SETTINGS = {
         str | None, Option(metavar="NAME", help="The output head, if its name is unusual.")
     ],
     "probe_tokens": Annotated[
-        int | None, Option(metavar="N", help="Tokens for each forward pass. Default: by size.")
+        int | None,
+        Option(metavar="N", help="Tokens for each forward pass. Default: 2500, or 8000 on a GPU."),
     ],
     "headroom": Annotated[
         bool | None,

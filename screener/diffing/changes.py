@@ -1,6 +1,6 @@
 """What a comparison of two checkpoints found, and whether they behave alike.
 
-docs/gate.md has the measurements behind each bar.
+docs/gate.md describes each bar.
 """
 
 import math

@@ -10,6 +10,7 @@ from screener.core.choices import Format
 from screener.core.text import printable
 from screener.diffing.changes import Diff
 from screener.diffing.release import Candidate, Release
+from screener.diffing.tune import Tune
 from screener.reports.diff import caveats, tune_in_words
 from screener.reports.exam import GRID_KEY, side_by_side
 from screener.reports.tables import (
@@ -30,7 +31,9 @@ _COLUMNS = (
     Column("prose_loss", "prose loss", "+z.1%"),
     Column("top1_agreement", "same token", ".0%"),
 )
+_NEARLY_WHOLE = 0.97
 _KEY = (
+    "Type is that of most of the file's tensors. "
     "Tune kept is the share of the source's change from its base that is in the file. Prose loss "
     "is the change from the source, and lower is better. Same token is how often the two predict "
     "the same next token."
@@ -43,7 +46,7 @@ def print_release(release: Release, output: Format) -> None:
     print_note(verdict(release), output, style="ok" if release.passed else "critical")
     if output is not Format.JSON:
         print_rows([_row(each) for each in release.candidates], _COLUMNS, output, gap=True)
-        print_note(_KEY, output, style="dim")
+        print_notes([_KEY, *_rounded_away(release)], output, style="dim")
     if release.source_faults:
         print_section(f"The source, {release.source}", release.source_faults, output)
     for candidate in release.candidates:
@@ -62,6 +65,15 @@ def verdict(release: Release) -> str:
     unchecked = sum(isinstance(diff.tune, str) for diff in release.diffs)
     caveat = f" The share of the tune went unchecked in {unchecked}." if unchecked else ""
     return f"The release passes: {total} of {total} match {release.source}.{caveat}"
+
+
+def _rounded_away(release: Release) -> list[str]:
+    shares = (diff.tune.whole for diff in release.diffs if isinstance(diff.tune, Tune))
+    return [
+        f"A merge in bfloat16 can keep only {share.after_cast:.0%} of so small a tune."
+        for share in shares
+        if share.after_cast < _NEARLY_WHOLE
+    ][:1]
 
 
 def _row(candidate: Candidate) -> Row:

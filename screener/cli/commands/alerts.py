@@ -13,11 +13,13 @@ if TYPE_CHECKING:
 
 def alerts(
     number: Annotated[
-        int | None, typer.Argument(metavar="[ID]", help="Show this incident whole.")
+        int | None, typer.Argument(metavar="[ID]", help="Show the details of this incident.")
     ] = None,
     accept: Annotated[
         bool | None,
-        typer.Option("--accept/--unaccept", help="The change is meant: start baselines afresh."),
+        typer.Option(
+            "--accept/--unaccept", help="Say that the change is meant, or take that back."
+        ),
     ] = None,
     silence: Annotated[
         str | None, typer.Option(metavar="DURATION", help="Mute its run for this long, such as 1d.")
@@ -25,7 +27,9 @@ def alerts(
     html: Annotated[
         Path | None, typer.Option(metavar="FILE", help="Also write it as a self-contained page.")
     ] = None,
-    only_open: Annotated[bool, typer.Option("--open", help="Leave out resolved ones.")] = False,
+    only_open: Annotated[
+        bool, typer.Option("--open", help="List only the open incidents.")
+    ] = False,
     test: Annotated[
         bool, typer.Option("--test", help="Send a test message to each destination and channel.")
     ] = False,

@@ -37,11 +37,11 @@ def rank(
         str | None,
         Option(
             metavar="METRIC",
-            help="Such as gap_math. Default: loss on your domain, else chat or prose.",
+            help="The metric to rank by. Default: the loss on your task, or on chat or prose.",
         ),
     ] = None,
     top: Annotated[
-        int | None, Option(metavar="N", min=1, help="Probe only the likeliest N.")
+        int | None, Option(metavar="N", min=1, help="Probe only the N likeliest to lead.")
     ] = None,
     budget: Annotated[
         str | None,

@@ -16,13 +16,18 @@ class Derived:
 
 
 FALL = "ability_fall"
-PARTS = ("body", "input_rows", "added_input_rows", "added_rows_spread")
+PARTS = {
+    "body": "all matrices but the embeddings",
+    "input_rows": "the input embeddings",
+    "added_input_rows": "the added tokens' input rows",
+    "added_rows_spread": "the differences among those added rows",
+}
 _MOVEMENTS = {
-    "moved": "relative distance of {} from the last sound checkpoint",
-    "moved_per_step": "that distance of {} for each step between the two",
-    "turned": "sine of the angle by which {} turned since the last sound checkpoint",
-    "moved_from_base": "relative distance of {} from the base",
-    "turned_from_base": "sine of the angle by which {} turned from the base",
+    "moved": "how far {} moved from the last sound checkpoint, relative to their size",
+    "moved_per_step": "how far {} moved in each step since the last sound checkpoint",
+    "turned": "the sine of the angle by which {} turned since then. Weight decay leaves it at 0",
+    "moved_from_base": "how far {} lie from the base's, relative to their size",
+    "turned_from_base": "the sine of the angle by which {} turned from the base's",
 }
 _SETTINGS = {
     "changed_settings": "settings that differ and may change the loss on prose",
@@ -49,8 +54,8 @@ COPIES = {
 
 METRICS = {
     **{
-        f"{part}_{name}": Derived(meaning.format(part), Depth.WEIGHTS, "base" in name, part)
-        for part in PARTS
+        f"{part}_{name}": Derived(meaning.format(words), Depth.WEIGHTS, "base" in name, part)
+        for part, words in PARTS.items()
         for name, meaning in _MOVEMENTS.items()
     },
     **{name: Derived(meaning, Depth.SAMPLE) for name, meaning in _SETTINGS.items()},
