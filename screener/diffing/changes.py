@@ -84,6 +84,20 @@ class Diff:
     notes: tuple[str, ...]
     tune: Tune | str | None = None
     """How much of A's tune is in B, or why that is unknown. None if there is none to lose."""
+    lacking: tuple[str, ...] = ()
+    """The parts that B has none of its own of, such as a tokenizer."""
+
+    @property
+    def tune_doubt(self) -> str | None:
+        """A sentence on why B may have lost the tune though nothing showed it, if that is so."""
+        if isinstance(tune := self.tune, str):
+            return f"Whether the tune was kept went unchecked: {tune}."
+        if tune and tune.is_guessed and not any(tune.objections()):
+            return (
+                f"The tune was counted from {tune.base}, which is only a guess at its base. "
+                "A lost tune may have gone unseen, so pass --base."
+            )
+        return None
 
     @property
     def findings(self) -> tuple[Finding, ...]:
@@ -120,6 +134,7 @@ class Diff:
                 {"name": t.name, "relative_change": t.relative_change} for t in self.tensors
             ],
             "tune": asdict(self.tune) if isinstance(self.tune, Tune) else None,
+            "tune_doubt": self.tune_doubt,
             "loss_change": {domain: asdict(change) for domain, change in self.loss_change.items()},
             "exam": asdict(self.exam),
             "departure": asdict(departure) if (departure := self.departure) else None,

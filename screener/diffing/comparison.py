@@ -7,14 +7,14 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import cast
+from typing import Any, cast
 
 from screener.checkpoints.ancestry import nearest_relative
 from screener.checkpoints.checkpoint import Checkpoint
 from screener.checkpoints.model_settings import differences, read_model_settings
 from screener.checkpoints.opening import Target
 from screener.checkpoints.provenance import declared_base
-from screener.checkpoints.vocabulary import Role
+from screener.checkpoints.vocabulary import Vocabulary
 from screener.core.depth import Depth
 from screener.core.errors import ProbeFailedError, ScreenerError, UnreadableError
 from screener.core.location import Location
@@ -39,10 +39,13 @@ from screener.measure.recipe import Recipe
 from screener.measure.stages import add_answers
 from screener.screening.closer_look import CloserLook
 from screener.screening.plan import Plan, resources_of
+from screener.sources.conventions import side_folders
 from screener.sources.targets import NO_BASE, resolve
 
 log = logging.getLogger(__name__)
 
+# Converters may rightly drop these, or give them another type.
+_SPARE_TOKEN = re.compile(r"unused|reserved|pad|image|video|audio|vision", re.IGNORECASE)
 _CACHED = re.compile(r".*/models--([^/]+?)--([^/]+)/snapshots/\w+$")
 
 
@@ -102,6 +105,7 @@ class Comparer:
     stored: _Stored
     resources: Resources
     wants_base: bool
+    _is_guessed: bool = False
 
     def compare(self, b: str) -> Diff:
         recipe, notes, place = self.plan.recipe, list[str](), resolve(b)
@@ -124,7 +128,8 @@ class Comparer:
 
         unchecked = weights.unchecked
         if isinstance(divergence, str):
-            unchecked["The predictions"], kl, agreement = divergence, None, None
+            # Its reason is often why tensors could not be compared either, so it comes first.
+            unchecked, kl, agreement = {"The predictions": divergence} | unchecked, None, None
         else:
             kl, agreement = divergence.kl, divergence.top1_agreement
             if divergence.share < 1:
@@ -148,6 +153,7 @@ class Comparer:
             unchecked,
             (*notes, *weights.notes),
             tune,
+            tuple(_lacking(targets[1].checkpoint)),
         )
 
     def _weights(self, a: Target, b: Target) -> tuple[TensorComparison, Tune | str | None]:
@@ -162,18 +168,21 @@ class Comparer:
         if isinstance(base, str):
             return found, base if any(each.relative_change for each in found.changes) else None
         name = _CACHED.sub(r"\1/\2", base.location.name)
-        tune = Tune.of(name, found.projections)
+        tune = Tune.of(name, found.projections, is_guessed=self._is_guessed)
         if not found.projections:
             return found, f"its weights do not line up with those of {name}"
         if tune and not tune.is_clear:
             return found, f"the change from {name} is too small to see through the rounding"
+        if tune is None:
+            found.notes.append(f"The source has the weights of {name}, so it has no tune to lose.")
         return found, tune
 
     @cached_property
     def _base(self) -> Target | str:
         """What the source was tuned from, or why that is unknown.
 
-        A wrong relative can hide a lost tune, but never fails a sound file. So a guess is safe.
+        A wrong relative never fails a sound file, so a guess is worth making. It can hide a lost
+        tune, though, so every report says that it was one.
         """
         source, reason = self.source, "its base is unknown, so pass --base"
         if (
@@ -187,6 +196,7 @@ class Comparer:
                 if place := source.base or ((name := search(source.folder)) and resolve(name)):
                     base = Target(place, source.stack)
                     if base.checkpoint.weights.tensors:
+                        self._is_guessed = search is nearest_relative
                         return base
             except ScreenerError as error:
                 reason = f"its base could not be read ({str(error).rstrip('.')})"
@@ -194,15 +204,34 @@ class Comparer:
 
 
 def _setting_changes(a: Checkpoint, b: Checkpoint) -> tuple[SettingChange, ...]:
-    """A marker that is no longer special keeps its id, but is cut into pieces of ordinary text."""
     changed = differences(read_model_settings(a), read_model_settings(b))
-    if (ours := a.vocabulary) and (theirs := b.vocabulary):
-        changed += [
-            (f"token type of {ours.tokens[token]:.60}", "special", "normal")
-            for token in sorted(ours.added.intersection(ours.in_use) - theirs.added)
-            if theirs.tokens.get(token) == ours.tokens[token] and ours.in_use[token] == Role.CHAT
-        ]
-    return tuple(SettingChange(*each) for each in changed)
+    if a.vocabulary and b.vocabulary:
+        changed += _added_token_changes(a.vocabulary, b.vocabulary)
+    return tuple({key: SettingChange(key, *values) for key, *values in changed}.values())
+
+
+def _added_token_changes(ours: Vocabulary, theirs: Vocabulary) -> Iterator[tuple[str, Any, Any]]:
+    """No passage holds these tokens, so the forward pass cannot show what became of them."""
+    for token in sorted(ours.added):
+        piece = ours.tokens[token]
+        if not piece.strip(" \t\n▁") or (_SPARE_TOKEN.search(piece) and token not in ours.in_use):
+            continue
+        # llama.cpp's converter writes SentencePiece's mark for a space as a space.
+        if theirs.tokens.get(token, "").replace("▁", " ") != piece.replace("▁", " "):
+            yield f"tokenizer.id of {piece:.60}", token, theirs.ids.get(piece)
+        elif token not in theirs.added:  # It is then cut into pieces of ordinary text.
+            yield f"token type of {piece:.60}", "special", "normal"
+
+
+def _lacking(checkpoint: Checkpoint) -> Iterator[str]:
+    """What it could be run only by borrowing. An adapter is meant to borrow."""
+    weights, own = checkpoint.weights, [*side_folders(checkpoint.folder)]
+    if weights.adapter is None:
+        if not (weights.config or any(checkpoint.config_folder is each for each in own)):
+            yield "config"
+        is_beside = weights.layout != "gguf" and any(checkpoint.tokenizer_folder is f for f in own)
+        if not (weights.vocabulary or is_beside):
+            yield "tokenizer"
 
 
 def _why_not_run(target: Target) -> str | None:

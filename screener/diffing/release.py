@@ -65,7 +65,8 @@ def check_release(
         for name in dict.fromkeys(candidates):
             try:
                 diff = comparer.compare(name)
-                checked.append(Candidate(name, diff, tuple(diff.objections(max_kl))))
+                lacking = (f"it has no {part} of its own" for part in diff.lacking)
+                checked.append(Candidate(name, diff, (*lacking, *diff.objections(max_kl))))
             except ScreenerError as error:
                 checked.append(Candidate(name, None, (str(error),)))
     return Release(source, tuple(checked))

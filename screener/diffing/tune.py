@@ -82,9 +82,13 @@ class Tune:
     by_kind: Mapping[str, Share]
     strays: Mapping[str, Share]
     """Single tensors whose share is far from whole, as when one layer missed a merge."""
+    is_guessed: bool = False
+    """Whether nothing named the base. If it is only a relative, a lost tune can look whole."""
 
     @classmethod
-    def of(cls, base: str, projections: Mapping[str, Projection]) -> "Tune | None":
+    def of(
+        cls, base: str, projections: Mapping[str, Projection], *, is_guessed: bool = False
+    ) -> "Tune | None":
         """None if A does not differ from the base."""
         if not (tuned := {name: each for name, each in projections.items() if each.update}):
             return None
@@ -97,6 +101,7 @@ class Tune:
             _share([*tuned.values()]),
             {kind: _share(parts) for kind, parts in kinds.items()},
             {name: share for name, share in singly.items() if share.is_off(_HALF)},
+            is_guessed,
         )
 
     @property

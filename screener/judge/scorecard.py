@@ -128,7 +128,7 @@ def scorecard(now: Measurement, baseline: Measurement | None) -> Scorecard:
         return replace(card, answers=_answers(now, None))
     real = sorted(abilities.real_changes(changes.values()), key=lambda c: -abs(c.difference))
     phrases = [(each.outcome, each.words) for each in own]
-    phrases += [("lost" if each.lost_reach else _outcome(each), each.words) for each in real]
+    phrases += [("lost" if each.lost_reach else _outcome(each), _named(each)) for each in real]
     return replace(
         card,
         baseline=baseline.location.name,
@@ -137,6 +137,12 @@ def scorecard(now: Measurement, baseline: Measurement | None) -> Scorecard:
         openings=tuple(abilities.risen_openings(baseline, now)),
         answers=_answers(now, baseline),
     )
+
+
+def _named(change: Change) -> str:
+    """Words such as "9 of 10 answers now open with a refusal" do not name their ability."""
+    title, words = change.ability.title, change.words
+    return words if title in words else f"{title} ({words})"
 
 
 def _ability_score(ability: Ability, now: Measurement, change: Change | None) -> Score:

@@ -11,6 +11,8 @@ from screener.judge.judgement import Result
 from screener.judge.scorecard import Scorecard
 from screener.measure.metrics import catalog, integrity
 
+NO_FAULT = "No fault found."
+
 # In nats. Public models gain 2 or more from context, and those that have learnt nothing about 0.
 _LEAST_CONTEXT_GAIN = 0.5
 _READ = {
@@ -55,7 +57,7 @@ def _with_no_fault(result: Result) -> str:
         return "Runs, but has learnt little: context hardly helps it to predict text."
     if result.findings:  # Such as that it never ends its turn, which only a base model may do.
         return f"No fault found, with a notice. {result.findings[0].headline}."
-    return "No fault found."
+    return NO_FAULT
 
 
 def what_was_tested(result: Result) -> str:
@@ -87,7 +89,7 @@ def what_changed(card: Scorecard, base: str | None = None) -> dict[str, str]:
     baseline = "its base" if card.baseline == base else card.baseline
     changes = {
         f"{label} against {baseline}": f"{_some(phrases)}."
-        for label, phrases in (("Gained", card.gained), ("Lost", card.lost))
+        for label, phrases in (("Lost", card.lost), ("Gained", card.gained))
         if phrases
     }
     return changes or {f"Against {baseline}": "nothing gained or lost beyond the noise."}

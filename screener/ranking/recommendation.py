@@ -4,15 +4,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from typing import Any, NamedTuple
 
-from screener.core.text import name_some
+from screener.core.text import listed, name_some
 from screener.judge.judgement import Result
-from screener.judge.scorecard import Scorecard
+from screener.judge.scorecard import Score, Scorecard
+from screener.judge.summary import NO_FAULT, verdict_in_words
 from screener.measure.exam.table import ABILITIES
 from screener.measure.metrics import catalog, trainer
 from screener.ranking.metrics import LOSS
 
 _SAID_AS_LOSSES = {each.metric for each in ABILITIES.values() if each.domain}
-_LABELS = {"gained": "Gained", "lost": "Lost", "unchanged": "Within the noise"}
+_LARGE_LOSS = 0.1
+_LABELS = {"gained": "Gained", "lost": "Lost", "unchanged": "Not clearly changed"}
 
 
 @dataclass(frozen=True)
@@ -85,8 +87,8 @@ class Recommendation:
         """The changes with this outcome, as a list in words."""
         losses = [str(change) for change in self.changes if change.outcome == outcome]
         scores = (each for each in self.exam.scores if each.outcome == outcome and each.is_real)
-        listed = {change.metric for change in self.changes} | _SAID_AS_LOSSES
-        return ", ".join([*losses, *(each.words for each in scores if each.metric not in listed)])
+        said = {change.metric for change in self.changes} | _SAID_AS_LOSSES
+        return ", ".join([*losses, *(each.words for each in scores if each.metric not in said)])
 
     def to_json(self) -> dict[str, Any]:
         return {
@@ -102,16 +104,7 @@ class Recommendation:
     def _sentences(self, outcomes: Sequence[str]) -> Iterator[str]:
         yield self._headline()
         if self.best:
-            if self.tied:
-                yield f"Tied with it, within the noise: {name_some(map(self._name, self.tied), 8)}."
-            if self.in_place_of:
-                yield self._why_this_metric(catalog.title(self.in_place_of))
-            if self.best.probe and (self.run or self.base):
-                yield self._against_base()
-            for outcome in filter(self.changed, outcomes):
-                yield f"{_LABELS[outcome]}: {self.changed(outcome)}."
-            if not self.best.probe:
-                yield "It was not probed. Run `screener check` on it before you ship it."
+            yield from self._details(self.best, outcomes)
         if better := self.passed_over:
             but = "measures better, but " if self.best else ""
             yield f"Passed over: {self._name(better.result)} {but}{better.reason}."
@@ -119,6 +112,20 @@ class Recommendation:
             yield f"{self.unmeasured:,} more had no comparable value."
         if self.only_last:
             yield f"Only the last {self.only_last:,} were compared. `screener rank` compares all."
+
+    def _details(self, best: Result, outcomes: Sequence[str]) -> Iterator[str]:
+        if best.probe and (state := verdict_in_words(best)) != NO_FAULT:
+            yield state
+        if self.tied:
+            yield f"Within the noise of it: {name_some(map(self._name, self.tied), 8)}."
+        if self.in_place_of:
+            yield self._why_this_metric(catalog.title(self.in_place_of))
+        if best.probe and (self.run or self.base):
+            yield self._against_base()
+        for outcome in filter(self.changed, outcomes):
+            yield f"{_LABELS[outcome]}: {self.changed(outcome)}."
+        if not best.probe:
+            yield "It was not probed. Run `screener check` on it before you ship it."
 
     def _headline(self) -> str:
         of_run = f" of {self.run}" if self.run else ""
@@ -128,9 +135,12 @@ class Recommendation:
         name, title = self._name(self.best), catalog.title(self.metric)
         if not self.metric:
             return f"Ship {name}: it is the last good checkpoint{of_run}."
+        among = f"the sound checkpoints{of_run}"
         if self.is_no_better_than_base:
-            return f"The best{of_run} by {title} is {name}, but it is no better than its base."
-        return f"Ship {name}: among the sound checkpoints{of_run}, it has the best {title}."
+            return f"Among {among}, {name} has the best {title}, but it is no better than its base."
+        worse = [each.title for each in self.exam.abilities if _is_much_worse(each)]
+        cost = f" Its cost is a large loss in {listed(worse)}." if worse else ""
+        return f"Ship {name}: among {among}, it has the best {title}.{cost}"
 
     def _name(self, result: Result) -> str:
         return short_name(result) if self.run else result.checkpoint
@@ -146,6 +156,10 @@ class Recommendation:
         if not self.changes:
             return f"Its base, {self.base}, was not measured alike."
         return f"Its base is {self.base}."
+
+
+def _is_much_worse(score: Score) -> bool:
+    return score.outcome == "lost" and (score.change or 0) < -_LARGE_LOSS
 
 
 def short_name(result: Result) -> str:

@@ -25,8 +25,8 @@ _GEOMETRY = (GAP, "output_", "input_")
 # Any tune moves the geometry in its third digit, which says nothing.
 _LEAST_CHANGE, _LEAST_GEOMETRIC_CHANGE = 0.001, 0.01
 _CLASS = (
-    f"ε is called low under {LOW_EPSILON} and high over {HIGH_EPSILON}. Models of both kinds work "
-    "well, so this is not a grade."
+    f"ε is called low under {LOW_EPSILON} and high over {HIGH_EPSILON}. Working models come "
+    "in both classes."
 )
 _HYPERPARAMETERS_FIRST = ("learning_rate", "lora_rank", "per_device_train_batch_size")
 

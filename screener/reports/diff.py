@@ -67,21 +67,21 @@ def print_diff(diff: Diff, objections: Sequence[str] | None, output: Format) -> 
     """``objections`` is None unless the user asked for the gate."""
     if objections is not None:
         style = "critical" if objections else "ok"
-        print_section(_verdict(objections), objections, output, style=style, gap=False)
+        print_section(_verdict(diff, objections), objections, output, style=style, gap=False)
     if output is Format.JSON:
         print_json(diff.to_json())
     elif output is Format.CSV:
         print_rows(diff.to_json()["tensors"], [Column("name"), Column("relative_change")], output)
     else:
         names = [f"A: {diff.a.checkpoint}", f"B: {diff.b.checkpoint}"]
-        print_section(answer_of(diff), names, output, gap=objections is not None)
+        print_section(answer_of(diff, objections), names, output, gap=objections is not None)
         print_findings(diff.b, output, named=False)
         print_changes(diff, output)
     print_notes(caveats(diff, objections), output, style="dim")
 
 
 def render_diff(diff: Diff, objections: Sequence[str] | None) -> str:
-    changes, verdict = diff_view(diff, objections), _verdict(objections or ())
+    changes, verdict = diff_view(diff, objections), _verdict(diff, objections or ())
     findings = [(each, advice_for(each, last_good=None, left=None)) for each in diff.findings]
     view = {"objections": objections, "verdict": verdict, "findings": findings, "changes": changes}
     return render("diff.html", root=None, diff=diff, **view)
@@ -90,7 +90,7 @@ def render_diff(diff: Diff, objections: Sequence[str] | None) -> str:
 def diff_view(diff: Diff, objections: Sequence[str] | None = None) -> dict[str, Any]:
     """The values that ``templates/changes.html`` shows."""
     return {
-        "answer": answer_of(diff),
+        "answer": answer_of(diff, objections),
         "exam": _exam(diff),
         "losses": _losses(diff),
         "settings": _settings(diff),
@@ -106,22 +106,27 @@ def diff_view(diff: Diff, objections: Sequence[str] | None = None) -> dict[str, 
     }
 
 
-def answer_of(diff: Diff) -> str:
-    """Whether the change matters, in a sentence or two."""
+def answer_of(diff: Diff, objections: Sequence[str] | None = None) -> str:
+    """Whether the change matters. A gate has said that already, so then it gives only the facts."""
     a, b = diff.a, diff.b
     if b.verdict is Verdict.CRITICAL:
         both = "Both are" if a.verdict is Verdict.CRITICAL else "B is"
         return f"{both} broken. {b.findings[0].headline}."
+    if a.verdict is Verdict.CRITICAL:
+        return f"Only A is broken. {a.findings[0].headline}."
     known = {finding.rule for finding in a.findings}
     new = [f for f in b.findings if f.severity is Severity.WARNING and f.rule not in known]
     if compared := _better_and_worse(diff):
-        return f"The change matters: B is {compared}.{' It needs a look.' if new else ''}"
+        matters = "The change matters: " if objections is None else ""
+        return f"{matters}B is {compared}.{' It needs a look.' if new else ''}"
     look = f" B needs a look. {new[0].headline}." if new else ""
     if not diff.loss_change:
-        return f"Whether the change matters is not known, since no loss was compared.{look}"
+        return f"Whether B is better or worse is not known, since no loss was compared.{look}"
     alike = "B is neither better nor worse than A at anything that was tested"
-    if new or diff.settings or diff.unchecked or (diff.kl or 0) > MAX_KL:
-        return f"{alike}, but the two are not shown to be the same.{look}"
+    if objections is not None or new:
+        return f"{alike}.{look}"
+    if differences := diff.objections():
+        return f"{alike}, but they are not the same: {differences[0].rstrip('.')}."
     return f"The change does not matter: {alike}."
 
 
@@ -290,8 +295,8 @@ def _percent(change: Change) -> str:
 
 def caveats(diff: Diff, objections: Sequence[str] | None) -> list[str]:
     notes = list(diff.notes)
-    if isinstance(diff.tune, str) and objections is not None:
-        notes.append(f"Whether it holds the tune went unchecked: {diff.tune}.")
+    if diff.tune_doubt and objections is not None:
+        notes.append(diff.tune_doubt)
     if flagged := [each.rule for each in diff.a.findings if each.severity != "notice"]:
         notes.append(f"{diff.a.checkpoint} has findings of its own: {', '.join(flagged)}.")
     if objections is None:  # Otherwise the gate's objections include these.
@@ -299,5 +304,8 @@ def caveats(diff: Diff, objections: Sequence[str] | None) -> list[str]:
     return notes
 
 
-def _verdict(objections: Sequence[str]) -> str:
-    return "Not the same, so the gate fails" if objections else "The two behave alike"
+def _verdict(diff: Diff, objections: Sequence[str]) -> str:
+    if objections:
+        return "Not the same, so the gate fails"
+    unsure = ", but it is not known whether B kept the tune" if diff.tune_doubt else ""
+    return f"The two behave alike{unsure}"

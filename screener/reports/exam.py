@@ -161,6 +161,8 @@ def of_leaders(results: Sequence[Result]) -> tuple[list[str], Table]:
     if len(bases := {result.exam.baseline for result in lettered.values()}) == 1 < len(names):
         names = [f"{letter}: {result.checkpoint}" for letter, result in lettered.items()]
         names += [f"base: {base}" for base in bases if base]
+    if len(lettered) == _MOST_SIDE_BY_SIDE < len(results):
+        names.append(f"These are the first {len(lettered)} of {len(results):,}.")
     return names, side_by_side({letter: result.exam for letter, result in lettered.items()})
 
 

@@ -60,13 +60,19 @@ _ERROR = Column(
 )
 _CHANGE = Column("change_from_base", "vs base", "+.3f", "the change from its own base.")
 _SCORE = Column("score", number=".3f", meaning="the score that the order is tested against.")
+_NAME_THE_TASK = (
+    "These runs were tuned for something else, so the best step of each, below, goes by another "
+    "measure. To compare the runs at your task, pass held-out data with --reference-text."
+)
 _MOST_HYPERPARAMETERS, _MOST_IN_A_TERMINAL = 4, 2
 
 
 def answer_of(board: Leaderboard) -> list[str]:
     """What to ship or, where the metric cannot tell, what leads. The headline comes first."""
     if board.advice:
-        return board.advice.sentences
+        runs = (each for each in board.recommendations if each is not board.advice)
+        is_off_task = any(each.in_place_of for each in runs)
+        return [*board.advice.sentences, *([_NAME_THE_TASK] if is_off_task else [])]
     if not (leader := next((standing for standing in board.standings if standing.rank), None)):
         return ["Nothing could be ranked."]
     leads = f"{leader.result.checkpoint} leads by {catalog.title(leader.metric)}"

@@ -11,9 +11,10 @@ from typing import Any, NamedTuple
 from screener.core.errors import UsageError
 from screener.core.verdicts import Severity, Verdict
 from screener.db.database import Database
+from screener.db.owners import OwnedRun, is_watch
 from screener.db.runs import run_states
 from screener.db.runs.overview import MAX_CHARTED_RUNS, Limits, RunHistory, overview
-from screener.db.runs.results import Run
+from screener.db.runs.results import Run, is_deleted
 from screener.db.work import watched
 from screener.judge.judgement import Result
 from screener.judge.summary import verdict_in_words, what_was_tested
@@ -90,8 +91,10 @@ def render_store(
     with database.reading() as connection:
         stored = overview(connection, runs, domain, limits)
         domains = domains_to_rank_by(connection, stored.latest, domain)
+    unwatched_and_gone = set(_gone_from_disk(stored.latest))
     with database.reading() as connection:  # The daemon gets a turn in between.
-        sources, deleted = watched.statuses(connection), run_states.deleted(connection)
+        sources = watched.statuses(connection)
+        deleted = {*run_states.deleted(connection), *unwatched_and_gone}
         problems = find_problems(
             connection, stored.runs, sources, deleted, limits.problems, only_these=bool(runs)
         )
@@ -122,6 +125,14 @@ def render_store(
         db=f" --db {shlex.quote(str(database.path))}" if database.path else "",
         **_board_view(stored_board(stored.latest, domains, domain), bases, gone),
     )
+
+
+def _gone_from_disk(latest: Sequence[Result]) -> Iterator[OwnedRun]:
+    """The daemon records which of its runs were deleted. Nobody does so for a command's."""
+    for result in latest:
+        at, owner = result.measurement.location, result.owner or ""
+        if not is_watch(owner) and is_deleted(at) and not Path(at.run_key).exists():
+            yield OwnedRun(owner, at.run_key)
 
 
 def render_incident(detail: IncidentDetail, *, root: str | None = None) -> str:

@@ -62,9 +62,8 @@ def verdict(release: Release) -> str:
         return (
             f"The release fails: {failed} of {total} could not be shown to match {release.source}."
         )
-    unchecked = sum(isinstance(diff.tune, str) for diff in release.diffs)
-    caveat = f" The share of the tune went unchecked in {unchecked}." if unchecked else ""
-    return f"The release passes: {total} of {total} match {release.source}.{caveat}"
+    doubts = dict.fromkeys(doubt for diff in release.diffs if (doubt := diff.tune_doubt))
+    return " ".join([f"The release passes: {total} of {total} match {release.source}.", *doubts])
 
 
 def _rounded_away(release: Release) -> list[str]:
@@ -80,7 +79,8 @@ def _row(candidate: Candidate) -> Row:
     row = {"file": candidate.name, "outcome": candidate.outcome}
     if (diff := candidate.diff) is None:
         return row
-    tune = "unchecked" if isinstance(diff.tune, str) else diff.tune and diff.tune.whole.value
+    kept = diff.tune.whole.value if isinstance(diff.tune, Tune) else None
+    tune = "unchecked" if diff.tune_doubt else kept
     return row | {
         "type": _type(diff),
         "tune": tune,
@@ -124,6 +124,8 @@ def model_card(release: Release) -> str:
 
     def write() -> None:
         print("## How these files compare with the original")
+        if release.source_faults:
+            print_note("The original is itself broken, so the release fails.", Format.MARKDOWN)
         rows = [{**_row(each), "file": name} for name, each in named.items()]
         print_rows(rows, _COLUMNS, Format.MARKDOWN)
         print_note(_KEY.replace("source", "original"), Format.MARKDOWN)

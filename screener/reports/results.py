@@ -129,7 +129,10 @@ def print_history(
         print_rows(rows, [*csv_columns(results), Column("fate")], output)
         return
     tables = []
-    for run in by_run(results).values():
+    # A save that was also screened less deeply would otherwise be shown twice.
+    probed = {_save_of(result) for result in results if was_run(result)}
+    shown = (result for result in results if was_run(result) or _save_of(result) not in probed)
+    for run in by_run(shown).values():
         names = [_name_in_history(result, fates.get(result.id)) for result in run]
         columns, cells = _table(run, domain)
         rows = [
@@ -148,6 +151,10 @@ def print_history(
         print_notes(findings, output)
         exam.print_by_step(run, output)
     print_key(tables, output)
+
+
+def _save_of(result: Result) -> tuple[str, str, Verdict]:
+    return result.measurement.location.key, result.measurement.version, result.verdict
 
 
 def _name_in_history(result: Result, fate: str | None) -> str:
@@ -245,7 +252,7 @@ def _rules_not_applied(result: Result, said: Collection[str]) -> list[str]:
             del by_reason[why]
         notes.append(
             "It was judged alone, so nothing says whether it has become worse. "
-            "Pass --base, or its run's folder."
+            "--base names a model to compare it with."
         )
     for why, names in by_reason.items():
         which = f"The rule {names[0]}" if len(names) == 1 else f"{len(names)} rules"

@@ -97,6 +97,7 @@ def test_a_bfloat16_cast_passes_the_gate(cli, a, b, tmp_path):
         "settings",
         "tensors",
         "tune",
+        "tune_doubt",
         "loss_change",
         "exam",
         "departure",

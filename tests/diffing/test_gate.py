@@ -1,6 +1,7 @@
 """The release gate: the share of a tune, the command's reports, and the GitHub Action."""
 
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -103,6 +104,42 @@ def test_the_base_is_looked_for_and_its_absence_is_said(origin, tmp_path, monkey
     shutil.copytree(base, cache / "models--org--base" / "snapshots" / "abc")
     shutil.copytree(merged, cache / "models--org--copy" / "snapshots" / "abc")
     assert of_weights(merged, lost)[1] == ["the tune is lost: these are the weights of org/base"]
+    shown = cli("gate", merged, as_gguf(tuned(), tmp_path / "a.gguf", "Q4_0"), *QUICK).out
+    assert "org/base, which is only a guess" in shown.splitlines()[0]
+    assert re.search(r"passes +Q4_0 +unchecked", shown)
+
+
+def test_a_file_may_not_borrow_what_a_release_must_have(tmp_path):
+    source = save_chat(tmp_path / "s" / "m")
+    no_tokenizer = save(chat_llama(), tmp_path / "t" / "m", tokenizer=False)
+    (shutil.copytree(source, no_config := tmp_path / "c" / "m") / "config.json").unlink()
+    whole = layouts.save_gguf(chat_llama(), tmp_path / "f" / "a.gguf", chat_tokenizer())
+    no_tokens, no_epsilon = (
+        llama_cpp.rewrite(whole, tmp_path / "f" / f"{name}.gguf", {key: None})
+        for name, key in (
+            ("b", "tokenizer.ggml.tokens"),
+            ("c", "llama.attention.layer_norm_rms_epsilon"),
+        )
+    )
+    files = [no_tokenizer, no_config, no_tokens, no_epsilon]
+    release = screener.gate(source, files, probe_tokens=600)
+    for each, words in zip(
+        release.candidates, ["no tokenizer", "no config", "no tokenizer", "epsilon"], strict=True
+    ):
+        assert words in each.objections[0]
+
+
+def test_added_tokens_that_no_text_holds_are_compared(tmp_path):
+    def saved(name, *added):
+        (tokenizer := tiny_tokenizer()).add_tokens(list(added))
+        folder = save(tiny_llama(vocab_size=800), tmp_path / name / "m", tokenizer=False)
+        tokenizer.save_pretrained(folder)
+        return folder
+
+    source = saved("a", "<think>", "</think>")
+    assert of_weights(source, saved("same", "<think>", "</think>"), base=False)[1] == []
+    for wrong in (saved("swapped", "</think>", "<think>"), saved("gone")):
+        assert "id of <think> went from 768" in of_weights(source, wrong, base=False)[1][0]
 
 
 def test_a_marker_of_the_normal_type_fails(tmp_path):

@@ -46,7 +46,7 @@ QUICK = ("--probe-tokens", "600")
         ({"prose": 1.05, "code": 0.8}, "B is better than A at code, but worse at prose."),
         ({"prose": 3, "verdict": Verdict.CRITICAL}, "B is broken. It is bad."),
         ({"prose": 1.2, "verdict": Verdict.WARNING}, "worse than A at prose. It needs a look."),
-        ({}, "Whether the change matters is not known"),
+        ({}, "Whether B is better or worse is not known"),
     ],
 )
 def test_a_diff_says_whether_the_change_matters(b, answer):
@@ -215,3 +215,13 @@ def test_a_live_page_says_when_it_is_paused_and_keeps_paths_whole(browser):
         assert "learning-rate-sweep/" in parts.all_inner_texts()
         assert max(parts.evaluate_all("all => all.map((part) => part.offsetHeight)")) < 30
         assert barriers(page) == []
+
+
+def test_a_checked_run_whose_folder_is_gone_needs_no_attention(cli):
+    (model := trained_llama()).lm_head.weight.data[0] = torch.nan
+    save(model, Path("runs/sft/checkpoint-1"))
+    cli("check", "runs/sft", "--depth", "weights")
+    with closing(Database(Path("screener.duckdb"))) as database:
+        assert "1 thing needs attention" in render_store(database)
+        shutil.rmtree("runs/sft")
+        assert "Nothing needs attention" in render_store(database)

@@ -29,6 +29,7 @@ _KEYS = {
     "expert_count": "num_local_experts",
     "expert_used_count": "num_experts_per_tok",
 }
+_REQUIRED = ("context_length", "attention.layer_norm_rms_epsilon")
 _GRANITE = {
     "logit_scale": "logits_scaling",
     "residual_scale": "residual_multiplier",
@@ -78,6 +79,8 @@ def whole_config(metadata: Metadata, tensors: Mapping[str, Tensor]) -> dict[str,
     """All that it takes to run the model. Raises UnsupportedError for a setting that is unknown."""
     family, own, config = metadata["general.architecture"], _own(metadata), basic_config(metadata)
     known = _KEYS | _OWN_KEYS.get(family, {})
+    if absent := [key for key in _REQUIRED if key not in own]:
+        raise UnsupportedError(f"it lacks {name_some(absent)}, without which llama.cpp refuses it")
     unknown = [k for k, v in own.items() if v and not (k in known or _OTHER_KEYS.fullmatch(k))]
     unknown += [key for key in known if isinstance(own.get(key), list)]
     head = config.setdefault("head_dim", config["hidden_size"] // config["num_attention_heads"])
