@@ -11,7 +11,7 @@ from screener.core.errors import UsageError
 EXTRAS = {
     "buckets": ["obstore>=0.12", "botocore>=1.36"],
     "dask": ["dask[distributed]>=2025.1"],
-    "mlflow": ["mlflow-skinny>=3.1"],
+    "mlflow": ["mlflow-skinny>=3.18"],
     "tensorboard": ["tensorboard>=2.20"],
     "wandb": ["wandb>=0.32"],
 }

@@ -14,7 +14,7 @@ from screener.judge.judgement import Result
 from screener.judge.summary import verdict_in_words, was_run, what_was_tested
 from screener.measure.metrics import abilities, catalog
 from screener.measure.metrics.chat import NO_TEMPLATE
-from screener.ranking.metrics import by_run
+from screener.ranking.metrics import LOSS, by_run
 from screener.reports import exam
 from screener.reports.columns import metric_columns, result_row, shown_verdict
 from screener.reports.line import print_line
@@ -211,13 +211,16 @@ def unchecked_notes(results: Sequence[Result], *, rules: bool) -> list[str]:
 
 
 def _probe_notes(results: Sequence[Result]) -> list[str]:
-    counts = defaultdict(set)
-    for probe in filter(None, (result.probe for result in results)):
+    counts, notes = defaultdict(set), []
+    for probe in (probes := [*filter(None, (result.probe for result in results))]):
         counts["on {device}, in {precision}".format(**probe)].add(probe["tokens"])
-    return [
-        f"Probed {' to '.join(f'{n:,}' for n in sorted({min(each), max(each)}))} tokens {how}."
-        for how, each in counts.items()
-    ]
+    for how, each in counts.items():
+        tokens = " to ".join(f"{count:,}" for count in sorted({min(each), max(each)}))
+        notes.append(f"Probed {tokens} tokens {how}.")
+    is_one_run = len(by_run(results)) == 1
+    if is_one_run and probes and (noise := probes[-1]["smallest_change"].get(f"{LOSS}prose")):
+        notes.append(f"A change in prose loss of under {noise:.1%} would not show.")
+    return notes
 
 
 def _notes_on(result: Result, rules: bool) -> list[str]:

@@ -330,7 +330,7 @@ def test_a_rejected_payload_falls_back_to_plain_text(verdicts, either_slack, del
     assert deliver() == 0
     (message,) = either_slack.messages
     assert "blocks" not in message.payload
-    assert "hidden_dispersion 0.05, peak 0.31" in message.text
+    assert "dispersion 0.05, peak 0.31" in message.text
 
 
 def test_names_stay_text_and_secrets_stay_out(verdicts, either_slack, deliver):

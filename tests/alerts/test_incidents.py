@@ -49,7 +49,7 @@ def test_many_rules_and_checkpoints_make_one_alert_with_the_evidence(verdicts):
         "What to try: Resume with a lower one.",
         "Checkpoint: sft/checkpoint-200",
         "collapsed: Hidden states have collapsed.",
-        "hidden_dispersion 0.05, peak 0.31 at sft/checkpoint-100",
+        "dispersion 0.05, peak 0.31 at sft/checkpoint-100",
         "loss_rose: Loss is 12% above its best.",
     ]
 

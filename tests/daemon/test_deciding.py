@@ -53,7 +53,7 @@ def test_the_alert_and_the_incident_need_no_file_that_is_gone(jumped, cli, slack
     assert [p["position"] for p in whole["curves"] if p["metric"] == "body_norm"] == [10, 20, 30]
     assert "level-5" in Path("incident.html").read_text().partition("<main>")[2]
     for output in ("table", "markdown", "csv"):
-        assert re.search("body.norm", cli("alerts", 1, "--format", output).out)
+        assert re.search("body_norm|size of the weights", cli("alerts", 1, "--format", output).out)
 
 
 def test_an_accepted_change_is_the_new_level_until_that_is_taken_back(

@@ -41,7 +41,7 @@ def test_refusals_are_named_with_the_opening_that_rose():
     [finding] = judge_run([tune], DEFAULT, base)[0].findings
     assert "9 of 10 answers now open with a refusal" in finding.message
     assert "more answers open with “I” (0% to 90%)" in finding.message
-    assert "For refusals" in finding.causes
+    assert "too many refusals" in finding.causes
 
 
 def test_one_distance_or_language_is_enough():

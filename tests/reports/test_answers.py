@@ -213,7 +213,9 @@ def test_a_live_page_says_when_it_is_paused_and_keeps_paths_whole(browser):
 
         parts = page.locator(".problem .part")
         assert "learning-rate-sweep/" in parts.all_inner_texts()
-        assert max(parts.evaluate_all("all => all.map((part) => part.offsetHeight)")) < 30
+        assert set(
+            parts.evaluate_all("all => all.map((part) => part.getClientRects().length)")
+        ) == {1}
         assert barriers(page) == []
 
 

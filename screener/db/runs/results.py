@@ -217,11 +217,11 @@ class ResumeCandidates:
 
 def is_deleted(at: Location) -> bool:
     """False on a machine that cannot see where the run was kept, since it cannot tell."""
+    if at.source != "dir" or os.path.exists(at.key):  # noqa: PTH110
+        return False
     above = os.path.dirname(at.run_key).rstrip("/")  # noqa: PTH120
-    # For a run that was named by a relative path, this is the folder that it was screened from.
-    start = at.run_key.removesuffix(f"/{at.run}")
-    is_visible = at.source == "dir" and any(map(os.path.isdir, (at.run_key, above, start)))
-    return is_visible and not os.path.exists(at.key)  # noqa: PTH110
+    was_named_from_here = at.run != at.run_key == os.path.realpath(at.run)
+    return was_named_from_here or any(map(os.path.isdir, (at.run_key, above)))
 
 
 _IS_LEFT = "NOT (overwritten OR superseded) AND gone_at IS NULL"

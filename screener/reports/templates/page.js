@@ -3,6 +3,7 @@ const stamp = document.querySelector("#stamp");
 const state = document.querySelector("#state");
 const stale = document.querySelector("#stale");
 const tip = document.querySelector("#tip");
+const LONGEST_WHOLE = 26; // A longer part of a path may not fit on a phone.
 
 // Cells with no value always go last.
 function sortBy(heading, order) {
@@ -29,9 +30,11 @@ function keepPathsWhole() {
   while (walker.nextNode()) texts.push(walker.currentNode);
   for (const text of texts) {
     if (!/\S\/|checkpoint-/.test(text.data) || text.parentElement.closest("svg, pre, code")) continue;
-    const parts = text.data.split(/(\s+)|(?<=\/)/).filter(Boolean).map((part) => {
+    const parts = text.data.split(/(\s+)|(?<=\/)/).filter(Boolean).flatMap((part) => {
       if (!/[-/]/.test(part)) return part;
-      return Object.assign(document.createElement("span"), { className: "part", textContent: part });
+      const className = part.length <= LONGEST_WHOLE ? "part" : "";
+      const whole = Object.assign(document.createElement("span"), { className, textContent: part });
+      return [whole, document.createElement("wbr")];
     });
     text.replaceWith(...parts);
   }
