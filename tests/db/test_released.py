@@ -77,6 +77,8 @@ def test_it_opens_whole(cli, released):
     def like(found, expected):
         return [{key: row[key] for key in old} for row, old in zip(found, expected, strict=True)]
 
+    for name in released.get("files", ()):  # No checkpoint is advised unless it is there.
+        Path(name).parent.mkdir(parents=True, exist_ok=True)
     for command in ("history", "alerts"):
         assert like(cli(command, "--format", "json").json, released[command]) == released[command]
     for name, table in released["tables"].items():
