@@ -65,7 +65,8 @@ def _plain(key: str, value: object) -> Hyperparameter | None:
     if isinstance(value, list) and len(value) == 1:
         [value] = value
     with suppress(ValueError):  # Our YAML loader leaves a number such as 3e-4 as text.
-        value = float(value) if isinstance(value, str) and re.search("[.e]", value) else value
+        if isinstance(value, str):
+            value = int(value) if value.strip().isdecimal() else float(value)
     if isinstance(value, str):
         return value.lower() if _WORDS.fullmatch(key) and re.fullmatch(r"\w{1,30}", value) else None
     if isinstance(value, int | float) and value is not False and abs(value) < _LARGEST:

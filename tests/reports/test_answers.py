@@ -137,7 +137,7 @@ def test_hyperparameters_hold_no_path_or_token(sweep):
     ("name", "content", "expected"),
     [
         ("config.yaml", b"optim:\r\n  lr: 3e-4\r\nname: mine\r\n", {"optim.lr": 3e-4}),
-        ("args.json", b'\xef\xbb\xbf{"lr": 0.1, "clip": NaN}', {"lr": 0.1}),
+        ("args.json", b'\xef\xbb\xbf{"lr": 0.1, "clip": NaN, "n": "8"}', {"lr": 0.1, "n": 8}),
         ("training_args.bin", b"PK\x03\x04 cut short", {}),
         ("hparams.yaml", b"lr: !!python/object:os.system {}", {}),
     ],
