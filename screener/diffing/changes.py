@@ -7,6 +7,7 @@ import math
 import re
 from collections.abc import Iterator, Mapping
 from dataclasses import asdict, astuple, dataclass
+from functools import cached_property
 from statistics import median
 from typing import Any
 
@@ -15,8 +16,8 @@ from screener.core.verdicts import Severity
 from screener.diffing.layers import Departure, first_departure
 from screener.diffing.rounding import CAST, allowance
 from screener.diffing.tune import Tune
-from screener.judge.changes.settings import spell_change
 from screener.judge.judgement import Finding, Result
+from screener.judge.pairing import STANDARD_ERRORS
 from screener.judge.scorecard import Scorecard, scorecard
 
 MAX_KL = 0.03
@@ -28,7 +29,7 @@ _FAINT = 0.003  # bfloat16 moves it by 0.17%.
 _STRICTER = 10
 _MANY = 0.2  # Norms and biases, which have no rows, may be two thirds of a tune's tensors.
 # Rounding costs every kind of text about the same. A lost tune costs its own task alone.
-_TASK_RISE, _TIMES_THE_PROSE, _STANDARD_ERRORS = 0.05, 2, 2
+_TASK_RISE, _TIMES_THE_PROSE = 0.05, 2
 # Warnings of what the KL on the passages does not show, such as a rare token's rows.
 _UNSEEN = frozenset({
     "copied_tensors", "end_token_ignored", "float16_overflow", "rows_faint", "tie_contradicted",
@@ -103,7 +104,7 @@ class Diff:
     def findings(self) -> tuple[Finding, ...]:
         return self.b.findings
 
-    @property
+    @cached_property
     def exam(self) -> Scorecard:
         """What B can do, beside A."""
         return scorecard(self.b.measurement, self.a.measurement)
@@ -145,6 +146,8 @@ class Diff:
 
 
 def _in_the_files(diff: Diff) -> Iterator[str]:
+    from screener.judge.changes.settings import spell_change  # Reading history needs no numpy.
+
     yield from (f"{what} could not be compared: {why}" for what, why in diff.unchecked.items())
     if changed := [spell_change(astuple(each)) for each in diff.settings if _matters(each, diff)]:
         yield f"settings differ: {name_some(changed)}"
@@ -203,7 +206,7 @@ def _rounding(diff: Diff) -> float:
 def _worse_tasks(diff: Diff) -> Iterator[str]:
     prose = diff.loss_change.get("prose", LossChange(0, 0)).value
     for domain, change in diff.loss_change.items():
-        surely, rise = change.value - _STANDARD_ERRORS * change.stderr, diff.relative_loss(domain)
+        surely, rise = change.value - STANDARD_ERRORS * change.stderr, diff.relative_loss(domain)
         is_clear = rise and surely > 0 and rise * surely / change.value > _TASK_RISE
         if is_clear and surely > _TIMES_THE_PROSE * prose:
             yield f"the {domain} loss rose by {rise:.0%}, far more than the prose loss did"

@@ -8,13 +8,13 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
-from typing import Any
-
-import numpy as np
-from numpy.typing import NDArray
+from typing import TYPE_CHECKING, Any
 
 from screener.core.text import name_some
-from screener.measure.tensors.names import kind_of
+
+# Every report imports this module, so what needs numpy is loaded only to measure.
+if TYPE_CHECKING:
+    from numpy.typing import NDArray
 
 _TOLERANCE, _STANDARD_ERRORS = 0.1, 5
 _HALF = 0.5
@@ -50,8 +50,9 @@ class Projection:
     """The relative change that is left once the share is allowed for."""
 
     @classmethod
-    def of(cls, base: NDArray[Any], a: NDArray[Any], b: NDArray[Any]) -> "Projection":
-        import ml_dtypes  # This is slow to load.
+    def of(cls, base: "NDArray[Any]", a: "NDArray[Any]", b: "NDArray[Any]") -> "Projection":
+        import ml_dtypes
+        import numpy as np
 
         cast = a.astype(ml_dtypes.bfloat16)
         base, a, b, cast = (each.astype(np.float64) for each in (base, a, b, cast))
@@ -90,6 +91,8 @@ class Tune:
         cls, base: str, projections: Mapping[str, Projection], *, is_guessed: bool = False
     ) -> "Tune | None":
         """None if A does not differ from the base."""
+        from screener.measure.tensors.names import kind_of
+
         if not (tuned := {name: each for name, each in projections.items() if each.update}):
             return None
         kinds = defaultdict(list)

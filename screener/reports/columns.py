@@ -78,7 +78,8 @@ def _is_telling(metric: str, results: Sequence[Result]) -> bool:
     """A value with nothing to compare it with is all that there is to show."""
     measurements = (each for r in results for each in (r.measurement, r.baseline) if each)
     values = [value for each in measurements if (value := each.readings.get(metric)) is not None]
-    shown = {format(value, metric_column(metric).number or "") for value in values}
+    number = metric_column(metric).number or ""
+    shown = {format(value, number) for value in values}
     return len(values) == 1 or (len(shown) > 1 and has_changed(metric, values))
 
 

@@ -220,6 +220,11 @@ def test_the_fast_paths_import_nothing_heavy(model, arguments, heavy):
     assert not imported & heavy
 
 
+def test_reading_stored_results_does_not_load_numpy():
+    code = "import sys, screener.api; print('numpy' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True).strip() == "False"
+
+
 def test_the_api_keeps_nothing_by_default_and_exports_what_it_lists(model, tmp_path):
     result = screener.screen(tmp_path / model, depth="embeddings")
 

@@ -119,18 +119,16 @@ def worst_of(falls: Sequence[Fall]) -> list[Fall]:
 def ability_changes(
     now: Measurement, base: Measurement | None, falls: Sequence[Fall] | None
 ) -> dict[str, Reading]:
-    found, lacking = {}, dict(_shortfalls(now))
+    found, lacking, worst = {}, dict(_shortfalls(now)), worst_of(falls or ())
     for ability, _ in _shortfalls(base) if base else ():
         lacking.pop(ability, None)  # A tune cannot be blamed for what its base never had.
     if any(ability.metric in now.readings.values for ability in ABILITIES.values()):
         found["unkept_promises"] = Reading(len(lacking), evidence="; ".join(lacking.values()))
-        found["ability_suspects"] = _suspects(
-            [*(fall.change.ability for fall in worst_of(falls or ())), *lacking]
-        )
+        found["ability_suspects"] = _suspects([*(fall.change.ability for fall in worst), *lacking])
     if falls is not None:
-        titles = [fall.change.ability.title for fall in worst_of(falls)]
+        titles = [fall.change.ability.title for fall in worst]
         found["fallen_abilities"] = Reading(len(titles), evidence=listed(titles))
-        evidence = _in_words(worst_of(falls), now) or "; ".join(lacking.values()) or _NO_FALL
+        evidence = _in_words(worst, now) or "; ".join(lacking.values()) or _NO_FALL
         found |= {
             name: Reading(size, evidence=evidence) for name, size in fall_sizes(falls).items()
         }

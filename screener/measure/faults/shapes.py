@@ -124,8 +124,9 @@ def _against_family(
     norms = {name for names in layers.values() for name in names if _BLOCK_NORM.fullmatch(name)}
     expected = {**family.layer, **dict.fromkeys(sorted(norms), family.matrix_shape[1:])}
     yield from _absent_layers(stack, layers, count)
+    drafting = configs.prediction_layers(config)
     for number in sorted(layers):
-        if number in configs.prediction_layers(config):
+        if number in drafting:
             continue
         if number >= count:
             yield Mismatch(f"{stack}.{number}", f"is stored, but the config has {count} layers")
