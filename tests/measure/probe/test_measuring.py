@@ -11,7 +11,7 @@ from screener.measure.probe.budgets import own_text_budget
 from screener.measure.probe.reference import ReferenceText, load_reference
 from screener.measure.probe.runtime import batches
 from screener.measure.probe.runtime.model import LanguageModel
-from screener.measure.probe.runtime.passages import encode
+from screener.measure.probe.runtime.passages import Window, encode
 from screener.measure.probe.tasks import score
 from tests.support.models import END, tiny_llama, tiny_tokenizer, trained_llama
 from tests.support.probing import REFERENCE, numbers, probe_model
@@ -184,6 +184,19 @@ def test_a_batch_that_runs_out_of_memory_is_halved():
     failed = [size for size in sizes if size > 300]
     assert len(failed) > 2
     assert all(later <= earlier / 2 for earlier, later in pairwise(failed))
+
+
+def test_short_rows_of_a_scan_are_batched_by_the_chunks_that_they_fill():
+    network = build("mamba2", num_heads=4, head_dim=16, n_groups=1, state_size=8, chunk_size=256)
+    rows = [[first, 5, 6, 7] for first in range(10, 250)]
+    expected = network.backbone(torch.tensor(rows[-1:])).last_hidden_state[0, :3].detach()
+    model, padded = LanguageModel(network, tiny_tokenizer()), []
+    network.backbone.layers[0].mixer.register_forward_pre_hook(
+        lambda mixer, inputs: padded.append(len(inputs[0]) * mixer.chunk_size)
+    )
+    found = batches.forward(model, [Window(tuple(row), 0, 1) for row in rows])
+    assert max(padded) <= model.batch_tokens
+    assert found[-1].states[:3] == pytest.approx(expected.numpy(), abs=1e-5)
 
 
 def test_other_errors_are_not_taken_for_a_lack_of_memory():

@@ -131,7 +131,8 @@ def in_batches(
     while waiting:
         rest = [windows[index] for index in waiting]
         alike = list(takewhile(lambda w: _apart(model, w) == _apart(model, rest[0]), rest))  # noqa: B023
-        size = _fitting(alike, tokens) if packed else tokens // len(alike[0].fed)
+        row = math.ceil(len(alike[0].fed) / model.row_multiple) * model.row_multiple
+        size = _fitting(alike, tokens) if packed else tokens // row
         batch = alike[: 1 if alike[0].shown else max(1, size)]
         try:
             with evaluating():
@@ -139,7 +140,7 @@ def in_batches(
         except (RuntimeError, MemoryError) as error:
             if len(batch) == 1 or not out_of_memory(error):
                 raise
-            tokens = len(PrefixTree(batch)) // 2 if packed else len(batch) // 2 * len(batch[0].fed)
+            tokens = len(PrefixTree(batch)) // 2 if packed else len(batch) // 2 * row
             continue
         yield from zip(waiting, results, strict=False)
         del waiting[: len(batch)]

@@ -28,6 +28,8 @@ _TOLERANCE = 1e-3
 _BATCH_TOKENS = {"cpu": 3072, "cuda": 8192}
 _HOST_BATCH_BYTES = 540e6
 _BYTES_PER_WIDTH, _BYTES_PER_INNER = 32, 12  # What a block holds at once for each token.
+# A scan, as in Mamba or a gated delta net, pads each row to whole chunks, and holds far more.
+_SCAN_CHUNK, _SCAN_BYTES_PER_WIDTH = 64, 160
 # Modules that take each token by itself. LanguageModel checks that on a trial batch.
 _TOKENWISE = re.compile(r".*(Linear|MLP|MoE|Moe|MoeBlock)|Conv1D")
 _FEED_FORWARD = re.compile(r".*(MLP|MoE|Moe|MoeBlock)")
@@ -83,6 +85,14 @@ class LanguageModel:
             self.longest_jump = _attention_span(network) if self._reads_positions(trial) else 0
             """0 where distance is only the order of the tokens, as under ALiBi or in Mamba."""
         self.width: int = states.shape[-1]
+        # Each kind of scan follows a short convolution.
+        scans = [] if self._packs else [m for m in self.body.modules() if hasattr(m, "conv1d")]
+        self.row_multiple = _SCAN_CHUNK if scans else 1
+        """A padded row takes the memory of the next multiple of this many tokens."""
+        for scan in scans:
+            # The chunk changes no result, and the memory for each token grows with it.
+            if vars(scan).get("chunk_size", 0) > _SCAN_CHUNK:
+                vars(scan)["chunk_size"] = _SCAN_CHUNK
 
     @property
     def batch_tokens(self) -> int:
@@ -92,7 +102,8 @@ class LanguageModel:
         room = (
             self.room / 2 if self.device.type == "cuda" else min(self.room / 2, _HOST_BATCH_BYTES)
         )
-        fitting = int(room / (_BYTES_PER_WIDTH * self.width + _BYTES_PER_INNER * inner))
+        per_width = _SCAN_BYTES_PER_WIDTH if self.row_multiple > 1 else _BYTES_PER_WIDTH
+        fitting = int(room / (per_width * self.width + _BYTES_PER_INNER * inner))
         # Llama 4 warms its attention by a token's place in the row, from this many on.
         fitting = min(fitting, (getattr(config, "floor_scale", None) or sys.maxsize) - 1)
         return min(fitting, _BATCH_TOKENS.get(self.device.type, _BATCH_TOKENS["cpu"]))
