@@ -1,9 +1,11 @@
 """Tests whether each metric orders checkpoints as their evaluation scores do."""
 
+import math
 from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
+from typing import NamedTuple
 
-from screener.measure.geometry.correlation import spearman, spearman_interval
+from screener.measure.geometry.correlation import effective_size, spearman, spearman_interval
 from screener.ranking.leaderboard import Agreement, Standing
 from screener.ranking.metrics import LOSS
 
@@ -21,33 +23,45 @@ _GENERAL_METRICS = (
 )
 
 
+class _Point(NamedTuple):
+    run: str
+    stage_and_step: tuple[int, float]
+    value: float
+    score: float
+
+
 def agreement(standings: Iterable[Standing], first: Sequence[str]) -> list[Agreement]:
     """Test each loss that orders a list, then in each tokenizer family ``first`` and the rest."""
-    # A value and a score for each model, keyed by content so that copies count once.
-    losses = defaultdict[str, dict[str, tuple[float, float]]](dict)
-    families = defaultdict[str | None, dict[str, dict[str, tuple[float, float]]]](dict)
+    # The points are keyed by content, so that copies count once.
+    losses = defaultdict[str, dict[str, _Point]](dict)
+    families = defaultdict[str | None, dict[str, dict[str, _Point]]](dict)
     for standing in standings:
         if standing.score is None or standing.unfit:
             continue
         measurement = standing.result.measurement
-        signature = measurement.signature
+        signature, at = measurement.signature, measurement.location
         content = signature.files_digest or signature.tensors_digest or measurement.fingerprint
+        place = at.run_key, (at.stage, math.inf if at.step is None else at.step)
         if standing.metric.startswith(LOSS) and standing.rank and standing.value is not None:
-            losses[standing.metric][content] = standing.value, standing.score
+            losses[standing.metric][content] = _Point(*place, standing.value, standing.score)
         family = families[measurement.description.tokenizer_family]
         for metric in (*first, *_GENERAL_METRICS):
             if (value := measurement.readings.get(metric)) is not None:
-                family.setdefault(metric, {})[content] = value, standing.score
+                family.setdefault(metric, {})[content] = _Point(*place, value, standing.score)
 
-    tests = [(None, metric, pairs) for metric, pairs in losses.items()] + [
-        (name, metric, pairs)
+    tests = [(None, metric, points) for metric, points in losses.items()] + [
+        (name, metric, points)
         for name, metrics in families.items()
-        for metric, pairs in metrics.items()
+        for metric, points in metrics.items()
         if metric not in losses
     ]
-    return [
-        Agreement(name, metric, n, rho, *spearman_interval(rho, n))
-        for name, metric, pairs in tests
-        if (n := len(pairs)) >= _MIN_CHECKPOINTS
-        and (rho := spearman(*zip(*pairs.values(), strict=True))) is not None
-    ]
+    found = (_test(name, metric, points.values()) for name, metric, points in tests)
+    return [each for each in found if each]
+
+
+def _test(family: str | None, metric: str, points: Collection[_Point]) -> Agreement | None:
+    runs, _, values, scores = zip(*sorted(points), strict=True)
+    if len(points) < _MIN_CHECKPOINTS or (rho := spearman(values, scores)) is None:
+        return None
+    interval = spearman_interval(rho, effective_size(values, scores, runs))
+    return Agreement(family, metric, len(points), rho, *interval)

@@ -123,3 +123,20 @@ def test_the_interval_covers_the_true_agreement():
     samples = rng.multivariate_normal([0, 0], [[1, 0.7], [0.7, 1]], (200, 12))
     found = [agreement_of(*sample.T.tolist())[0] for sample in samples]
     assert 0.92 <= np.mean([each.low <= truth <= each.high for each in found]) < 1
+
+
+def test_the_interval_allows_for_the_likeness_of_a_runs_steps():
+    """Two unrelated random walks often seem to agree."""
+
+    def covers_zero(walks):
+        standings = []
+        for step, (gap, score) in enumerate(walks.cumsum(axis=0).tolist()):
+            measurement = measured(step, run="one", gap_math=gap)
+            standings.append(
+                Standing(Result(measurement, Verdict.OK, START), GAP.name, score=score)
+            )
+        (found,) = agreement(standings[::-1], ["gap_math"])
+        return found.low <= 0 <= found.high
+
+    samples = np.random.default_rng(0).normal(size=(200, 30, 2))
+    assert 0.92 <= np.mean([*map(covers_zero, samples)]) < 1
