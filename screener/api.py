@@ -1,6 +1,5 @@
 """The public Python API, which ``screener/__init__.py`` exports."""
 
-import math
 from collections.abc import Sequence
 from contextlib import closing
 from os import fspath
@@ -44,8 +43,6 @@ def gate(
     **settings: Unpack[Settings],
 ) -> Release:
     """Compare each file of a release with its source, as ``screener gate`` does."""
-    if max_kl is not None and not 0 <= max_kl < math.inf:
-        raise UsageError("--max-kl takes a number of nats, such as 0.1.")
     return check_release(fspath(source), list(as_list(candidates)), settings, max_kl)
 
 

@@ -1,4 +1,4 @@
-"""Fine-tunes a model with transformers' Trainer, and at a rate that becomes too high."""
+"""Fine-tunes a model with transformers' Trainer, at a rate that becomes too high."""
 
 from collections.abc import Callable
 from pathlib import Path

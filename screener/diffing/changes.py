@@ -11,6 +11,7 @@ from functools import cached_property
 from statistics import median
 from typing import Any
 
+from screener.core.errors import UsageError
 from screener.core.text import name_some
 from screener.core.verdicts import Severity
 from screener.diffing.layers import Departure, first_departure
@@ -121,6 +122,7 @@ class Diff:
 
     def objections(self, max_kl: float | None = None) -> list[str]:
         """Why the two cannot be taken to behave alike. Empty if they can."""
+        check_max_kl(max_kl)
         return [*_in_the_files(self), *_in_behaviour(self, max_kl)]
 
     @property
@@ -143,6 +145,11 @@ class Diff:
             "top1_agreement": self.top1_agreement,
             "findings": [asdict(finding) for finding in self.findings],
         }
+
+
+def check_max_kl(max_kl: float | None) -> None:
+    if max_kl is not None and not 0 <= max_kl < math.inf:
+        raise UsageError("--max-kl takes a number of nats, such as 0.1.")
 
 
 def _in_the_files(diff: Diff) -> Iterator[str]:

@@ -96,6 +96,12 @@ def open_comparer(
         yield Comparer(source, plan, _Stored(database, measurer), resources, given != NO_BASE)
 
 
+@dataclass(frozen=True)
+class _Base:
+    target: Target
+    is_guessed: bool
+
+
 @dataclass
 class Comparer:
     """Compares checkpoints with one source, which is opened, downloaded and measured once."""
@@ -105,7 +111,6 @@ class Comparer:
     stored: _Stored
     resources: Resources
     wants_base: bool
-    _is_guessed: bool = False
 
     def compare(self, b: str) -> Diff:
         recipe, notes, place = self.plan.recipe, list[str](), resolve(b)
@@ -163,12 +168,12 @@ class Comparer:
             with suppress(UnreadableError):  # Past the download cap, it is read by range.
                 target.download(self.resources)
         base = self._base if self.wants_base else "--base is none"
-        start = None if isinstance(base, str) else base.checkpoint
+        start = None if isinstance(base, str) else base.target.checkpoint
         found = compare_tensors(a.checkpoint, b.checkpoint, self.resources.thread_count, start)
         if isinstance(base, str):
             return found, base if any(each.relative_change for each in found.changes) else None
-        name = _CACHED.sub(r"\1/\2", base.location.name)
-        tune = Tune.of(name, found.projections, is_guessed=self._is_guessed)
+        name = _CACHED.sub(r"\1/\2", base.target.location.name)
+        tune = Tune.of(name, found.projections, is_guessed=base.is_guessed)
         if not found.projections:
             return found, f"its weights do not line up with those of {name}"
         if tune and not tune.is_clear:
@@ -178,7 +183,7 @@ class Comparer:
         return found, tune
 
     @cached_property
-    def _base(self) -> Target | str:
+    def _base(self) -> _Base | str:
         """What the source was tuned from, or why that is unknown.
 
         A wrong relative never fails a sound file, so a guess is worth making. It can hide a lost
@@ -196,8 +201,7 @@ class Comparer:
                 if place := source.base or ((name := search(source.folder)) and resolve(name)):
                     base = Target(place, source.stack)
                     if base.checkpoint.weights.tensors:
-                        self._is_guessed = search is nearest_relative
-                        return base
+                        return _Base(base, is_guessed=search is nearest_relative)
             except ScreenerError as error:
                 reason = f"its base could not be read ({str(error).rstrip('.')})"
         return reason

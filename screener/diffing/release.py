@@ -6,7 +6,7 @@ from typing import Any
 from screener.core.errors import ScreenerError, UsageError
 from screener.core.settings import Settings
 from screener.core.verdicts import Severity
-from screener.diffing.changes import Diff
+from screener.diffing.changes import Diff, check_max_kl
 
 
 @dataclass(frozen=True)
@@ -60,6 +60,7 @@ def check_release(
 
     if not candidates:
         raise UsageError("A release needs at least one candidate to compare with its source.")
+    check_max_kl(max_kl)
     checked = []
     with open_comparer(source, settings) as comparer:
         for name in dict.fromkeys(candidates):

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from screener.checkpoints.checkpoint import Checkpoint
 from screener.checkpoints.conversion import convert
 from screener.checkpoints.dequantization import quantization
-from screener.checkpoints.formats.views import Window
+from screener.checkpoints.formats.views import MIXTRAL_NAMES, Window
 from screener.checkpoints.matrices import stored_names, unwrapped
 from screener.checkpoints.tensor import Tensor
 from screener.core.errors import UnsupportedError
@@ -39,7 +39,7 @@ _LIKENESS_ROWS, _LIKENESS_COLUMNS = 64, 1024
 _PATTERNED = 0.005
 # Some releases save these and others do not. A model makes them anew when it is loaded.
 _BUFFER = re.compile(r"(masked_bias|mask|\.(attn|attention)\.bias|inv_freq|position_ids)$")
-_SYNONYMS = {"block_sparse_moe": "mlp", "w1": "gate_proj", "w2": "down_proj", "w3": "up_proj"}
+_SYNONYMS = {mixtral: usual for usual, mixtral in MIXTRAL_NAMES.items()}
 _FUSED = re.compile(r"(.*\.experts)\.(gate_up|down)_proj")
 _ONE_EXPERT = re.compile(r"\.experts\.\d+\.")
 

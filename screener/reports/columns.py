@@ -12,6 +12,7 @@ from screener.measure.metrics import abilities, catalog, task
 from screener.ranking.metrics import GAP, LOSS
 from screener.reports.tables import MARKS, Column
 
+WORST_FIRST = (Verdict.CRITICAL, Verdict.UNREADABLE, Verdict.WARNING, "unchecked", Verdict.OK)
 _MAIN = (
     f"{LOSS}chat",
     "trainer_eval_loss",

@@ -27,7 +27,7 @@ from screener.ranking.stored import (
     stored_recommendation,
 )
 from screener.reports import charts, exam, leaderboard
-from screener.reports.columns import metric_column, shown_verdict
+from screener.reports.columns import WORST_FIRST, metric_column, shown_verdict
 from screener.reports.diff import diff_view
 from screener.reports.incident_detail import IncidentDetail
 from screener.reports.problems import Problem, critical_first, find_problems
@@ -39,7 +39,6 @@ from screener.reports.tables import Column, Table
 # with several runs it leaves their detail to links.
 _LIVE = Limits(ranked=300, problems=50, rows=300, rows_of_each=0, compared=250)
 _CURVES_IN_BRIEF, _MOST_METRICS = 4, 4
-_WORST_FIRST = (Verdict.CRITICAL, Verdict.UNREADABLE, Verdict.WARNING, "unchecked", Verdict.OK)
 
 
 class RunCard(NamedTuple):
@@ -164,7 +163,7 @@ def _explain_write_errors(path: Path) -> Iterator[None]:
 
 def _count(states: Sequence[str]) -> list[tuple[str, int]]:
     counts = Counter(states)
-    return [(state, counts[state]) for state in (*_WORST_FIRST, "deleted") if counts[state]]
+    return [(state, counts[state]) for state in (*WORST_FIRST, "deleted") if counts[state]]
 
 
 def _card(

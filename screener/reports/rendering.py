@@ -9,7 +9,7 @@ from importlib.resources import files
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from screener.core.text import printable
-from screener.reports.columns import shown_verdict
+from screener.reports.columns import WORST_FIRST, shown_verdict
 from screener.reports.drawing import draw_bands, draw_points
 from screener.reports.tables import key_to
 
@@ -36,5 +36,5 @@ def _environment() -> Environment:
     digest = base64.b64encode(hashlib.sha256(script.encode()).digest()).decode()
     environment.globals |= {"script": script, "script_hash": digest}
     environment.globals |= {"draw_bands": draw_bands, "draw_points": draw_points, "key_to": key_to}
-    environment.globals["verdict_of"] = shown_verdict
+    environment.globals |= {"verdict_of": shown_verdict, "worst_first": WORST_FIRST}
     return environment

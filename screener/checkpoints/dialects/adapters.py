@@ -11,7 +11,7 @@ from screener.checkpoints.dialects import splits
 from screener.checkpoints.dialects.table import DIALECTS
 from screener.checkpoints.dialects.translation import translate
 from screener.checkpoints.documents import read_object, read_yaml
-from screener.checkpoints.formats.mlx import unstack_experts
+from screener.checkpoints.formats.mlx import with_separate_experts
 from screener.checkpoints.formats.rearranged import Transposed
 from screener.checkpoints.formats.views import View
 from screener.checkpoints.tensor import Tensor
@@ -25,7 +25,7 @@ _MLX_EMBEDDING = re.compile(r"embed_tokens|embed_in|wte")
 def from_mlx(own: WeightSet, folder: Folder) -> tuple[WeightSet, Config]:
     """An embedding's factors are treated as a linear layer's, so a tied head changes too."""
     tensors: dict[str, Tensor] = {}
-    for name, tensor in unstack_experts(own.tensors).items():
+    for name, tensor in with_separate_experts(own.tensors).items():
         module, _, role = name.rpartition(".")
         if _MLX_EMBEDDING.fullmatch(module.rpartition(".")[2]):
             role = {"lora_a": "lora_b", "lora_b": "lora_a"}.get(role, role)

@@ -13,7 +13,7 @@ from screener.checkpoints.dialects.gguf_config import ROPE_FACTORS
 from screener.checkpoints.formats import limits
 from screener.checkpoints.formats.codes import Quantized
 from screener.checkpoints.formats.rearranged import Interleaved, Transposed
-from screener.checkpoints.formats.views import View, unstack
+from screener.checkpoints.formats.views import View, unstack_experts
 from screener.checkpoints.tensor import Tensor
 from screener.core.errors import UnsupportedError
 
@@ -35,7 +35,6 @@ _IN_LAYER = (
     "mlp.gate",
 )
 _LAYER = re.compile(r"(?<=^blk\.)\d{1,4}(?=\.)")
-_MIXTRAL = {"gate": "w1", "down": "w2", "up": "w3"}
 _EXPERTS = ".mlp.experts.down_proj.weight"
 
 
@@ -99,7 +98,6 @@ def _mixture(parts: dict[str, Tensor], family: str) -> Iterator[tuple[str, Tenso
     else:
         block = "block_sparse_moe" if family == "mixtral" else "mlp"
         yield f"{block}.gate.weight", router
-        for part, stack in (("gate", gate), ("up", up), ("down", down)):
-            module = _MIXTRAL[part] if family == "mixtral" else f"{part}_proj"
-            for number, expert in enumerate(unstack(stack)):
-                yield f"{block}.experts.{number}.{module}.weight", expert
+        for part, stack in (("gate_proj", gate), ("up_proj", up), ("down_proj", down)):
+            for module, expert in unstack_experts(stack, block, part).items():
+                yield f"{module}.weight", expert

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from screener.checkpoints.config import Config, model_type
 from screener.checkpoints.dialects import splits
 from screener.checkpoints.formats import limits
-from screener.checkpoints.formats.views import View, unstack
+from screener.checkpoints.formats.views import MIXTRAL_NAMES, View, unstack
 from screener.checkpoints.matrices import unwrapped
 from screener.checkpoints.tensor import Tensor
 from screener.core.errors import UnsupportedError
@@ -20,7 +20,6 @@ NameRule = str | tuple[splits.Split, *tuple[str, ...]]
 
 _NUMBER = re.compile(r"(?<=\.)\d+(?=\.|$)")
 _LEAVES = {"weight": "weight", "scale": "weight", "bias": "bias"}
-_MIXTRAL = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3", "mlp": "block_sparse_moe"}
 
 
 @dataclass
@@ -78,7 +77,7 @@ def _parts(
         for target, part in zip(names, split(each, config) if split else [each], strict=True):
             words = target.replace("#", numbers[0] if numbers else str(number)).split(".")
             if model_type(config) == "mixtral":
-                words = [_MIXTRAL.get(word, word) for word in words]
+                words = [MIXTRAL_NAMES.get(word, word) for word in words]
             yield prefix + ".".join([*words, _LEAVES[leaf]]), part
 
 

@@ -20,13 +20,12 @@ from screener.checkpoints.formats.codes import (
     look_up,
     scale,
 )
-from screener.checkpoints.formats.views import View, unstack
+from screener.checkpoints.formats.views import View, unstack_experts
 from screener.checkpoints.tensor import Tensor
 from screener.core.errors import UnsupportedError
 
 LAYOUT = "mlx"
-_STACKED = re.compile(r"(?P<block>.*)\.switch_mlp\.(?P<part>gate|up|down)_proj\.(?P<leaf>\w+)")
-_MIXTRAL = {"gate": "w1", "down": "w2", "up": "w3"}
+_STACKED = re.compile(r"(?P<block>.*)\.switch_mlp\.(?P<part>(?:gate|up|down)_proj)\.(?P<leaf>\w+)")
 _BITS = {"affine": (2, 3, 4, 5, 6, 8), "mxfp4": (4,), "nvfp4": (4,), "mxfp8": (8,)}
 _FP8 = "float8_e4m3fn"
 # mlx-lm stores these families as transformers does, but renames, transposes or shifts the others.
@@ -53,14 +52,14 @@ def from_mlx(weights: WeightSet, config: Config) -> WeightSet:
         else:
             scheme = _scheme(module, config, tensors)
             tensors[name] = _quantized(tensors[name], scales, biases, *scheme)
-    weights = replace(weights, layout=LAYOUT, tensors=unstack_experts(tensors))
+    weights = replace(weights, layout=LAYOUT, tensors=with_separate_experts(tensors))
     if (family := model_type(config)) in _FAMILIES or not family:
         return weights
     reason = f"this MLX save cannot be run: screener does not map its {family:.60} models"
     return replace(weights, loads_by_name=False, unmapped=reason)
 
 
-def unstack_experts(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
+def with_separate_experts(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
     unstacked: dict[str, Tensor] = {}
     for name, tensor in tensors.items():
         if (found := _STACKED.fullmatch(name)) is None or len(tensor.shape) != 3:
@@ -68,10 +67,8 @@ def unstack_experts(tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
             continue
         limits.enforce(tensor.file, "tensors", len(unstacked) + tensor.shape[0], limits.MAX_TENSORS)
         block, part, leaf = found.groups()
-        module = _MIXTRAL[part] if block.endswith("block_sparse_moe") else f"{part}_proj"
-        for number, expert in enumerate(unstack(tensor)):
-            target = f"{block}.experts.{number}.{module}.{leaf}"
-            unstacked[target] = View(target, expert)
+        for module, expert in unstack_experts(tensor, block, part).items():
+            unstacked[f"{module}.{leaf}"] = View(f"{module}.{leaf}", expert)
     return unstacked
 
 

@@ -24,6 +24,8 @@ Box = tuple[Span, ...]
 
 _WORTH_SKIPPING = 2048  # Reading through a gap of this many elements is faster than a second read.
 
+MIXTRAL_NAMES = {"gate_proj": "w1", "down_proj": "w2", "up_proj": "w3", "mlp": "block_sparse_moe"}
+
 
 class View(Tensor):
     """Reads another tensor's values. Subclasses change them by overriding ``read_spans``."""
@@ -120,6 +122,12 @@ class Window(View):
 
     def read_spans(self, spans: Sequence[Span]) -> list[NDArray[Any]]:
         return self.inner.read_spans([(a + self._start, b + self._start) for a, b in spans])
+
+
+def unstack_experts(stack: Tensor, block: str, projection: str) -> dict[str, Tensor]:
+    """One projection of each of a block's experts, by the name of its module in transformers."""
+    module = MIXTRAL_NAMES[projection] if block.endswith(MIXTRAL_NAMES["mlp"]) else projection
+    return {f"{block}.experts.{n}.{module}": expert for n, expert in enumerate(unstack(stack))}
 
 
 def unstack(tensor: Tensor) -> list[Tensor]:

@@ -30,11 +30,13 @@ def diff(
     """
     from screener import api
     from screener.cli.setup import log_to_stderr, with_config
+    from screener.diffing.changes import check_max_kl
     from screener.reports import page
     from screener.reports.diff import print_diff, render_diff
 
-    if max_kl is not None and not (same and 0 <= max_kl < float("inf")):
-        raise UsageError("--max-kl goes with --same, and takes a number of nats, such as 0.1.")
+    if max_kl is not None and not same:
+        raise UsageError("--max-kl goes with --same.")
+    check_max_kl(max_kl)
     if html:
         page.check_writable(html)
     log_to_stderr()

@@ -52,5 +52,5 @@ GENERATED = (
 )
 
 METRICS = (*SCORED, *GENERATED)
-MARGIN, *SHARES, LENGTH = (metric.name.removesuffix("{domain}") for metric in METRICS)
+_, *SHARES, LENGTH = (metric.name.removesuffix("{domain}") for metric in METRICS)
 """What their names begin with."""
