@@ -277,6 +277,26 @@ cases:
     run: [{domain_loss: 0.98, tune_gain: 0.02, overshoot: 0.1, overshoot_stderr: 0.01, prose_regained: 0.1}]
     fires: [overshot]
     quiet: [smaller_update]
+  - name: the built-in text prefers less of a tune whose own held-out loss still falls
+    finished: true
+    base: {bits_per_byte_prose: 1}
+    run:
+      - {tune_gain: 0.02, overshoot: 0.1, overshoot_stderr: 0.01, trainer_loss: 1.4, trainer_eval_age: 0,
+         trainer_first_eval_loss: 1.6, trainer_last_eval_loss: 1.5, trainer_best_eval_loss: 1.5}
+    quiet: [overshot]
+  - name: its own held-out loss has turned too
+    finished: true
+    base: {bits_per_byte_prose: 1}
+    run:
+      - {tune_gain: 0.02, overshoot: 0.1, overshoot_stderr: 0.01, trainer_loss: 1.4, trainer_eval_age: 0,
+         trainer_first_eval_loss: 1.6, trainer_last_eval_loss: 1.5, trainer_best_eval_loss: 1.49}
+    fires: [overshot]
+  - name: a ruined model that never stops is reported as ruined
+    run:
+      - {bits_per_byte_prose: 1, end_of_turn_probability: 0.9}
+      - {bits_per_byte_prose: 4, end_of_turn_probability: 1.0e-8, trainer_margin: 1}
+    fires: [degraded]
+    quiet: [runaway]
   - name: a smaller update would win back prose
     run: [{prose_regained: 0.04}]
     fires: [smaller_update]

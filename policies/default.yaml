@@ -83,6 +83,10 @@ define:
   evaluation_is_current: >-
     now.trainer_eval_age = 0
     OR now.trainer_eval_age < 0.5 AND worse(recent.trainer_loss, params.regression_ratio) IS NOT TRUE
+  # With no task named, this says more about the task than the built-in text does.
+  held_out_loss_is_best: >-
+    evaluation_is_current AND now.trainer_last_eval_loss <= now.trainer_best_eval_loss
+    AND now.trainer_last_eval_loss < now.trainer_first_eval_loss
   learned_to_chat: >-
     now.trainer_loss IS NOT NULL AND now.end_of_turn_probability > 0.5
     AND (base.has_chat_template = 0 OR base.end_of_turn_probability < 0.1)
@@ -115,6 +119,8 @@ define:
 ladders:
   prose: [collapsed, expected_forgetting, traded_prose, traded_for_chat, forgetting, degraded, regressed]
   ruin: [[collapsed, degraded], [states_alike, not_a_language_model, outputs_collapsed, domain_regressed, ability_fell, under_adapted]]
+  # A ruined model does not stop either, and its end token is not to blame.
+  gibberish: [[collapsed, degraded], runaway]
   unstable: [[collapsed, degraded], [layer_unstable, head_growing]]
   scale: [overshot, [under_adapted, smaller_update]]
   abilities: [traded_style, ability_fell]
@@ -161,7 +167,7 @@ rules:
       {evidence.ability_suspects}
     advice: >-
       Go back to the last good checkpoint. Read some training rows as the trainer sees them. If
-      the loss is meant, accept its incident, or pass held-out data of the task with --reference-text.
+      you intended this change, pass held-out data of your task with --reference-text, or accept the alert.
 
   - name: traded_style
     severity: notice
@@ -277,6 +283,7 @@ rules:
     role: symptom
     when: >-
       tune_has_ended AND task_is_in_view AND now.overshoot > params.max_overshoot AND went_too_far
+      AND (now.domain IS NULL AND held_out_loss_is_best) IS NOT TRUE
     message: "The tune has gone too far: {evidence.overshoot}."
     causes: It was overtrained, its adapter's scale is too large, or the adapter was merged twice.
     advice: Take an earlier checkpoint, scale the update down, or merge it again from the base.
