@@ -16,6 +16,7 @@ from screener.judge.rules.rule import Rule
 from screener.measure import metrics
 from screener.measure.metrics import catalog, derived
 from screener.measure.metrics.definition import Metric
+from screener.reports.glossary import without_values
 
 FOLDER = Path(__file__).parent / "reference"
 
@@ -114,9 +115,8 @@ def _rules() -> Iterator[str]:
 
 
 def _rule(rule: Rule) -> list[str]:
-    message = re.sub(r"\{.*?\}", "…", rule.message)
-    headline = Finding(rule.name, rule.severity, message).headline
-    return [f"`{rule.name}`", rule.severity, headline, re.sub(r"\{.*?\}", "", rule.causes)]
+    headline = Finding(rule.name, rule.severity, without_values(rule.message)).headline
+    return [f"`{rule.name}`", rule.severity, headline, without_values(rule.causes, "")]
 
 
 def _metrics() -> Iterator[str]:

@@ -141,7 +141,9 @@ class Courier:
             return
         channel.failures, channel.error = 0, None
         channel.ready_at = self._clock.monotonic() + self.receiver.interval
-        log.info("Sent %s for %s to %s.", event.type, event.source, delivery.destination)
+        log.info(
+            "Sent a message about %s to %s (%s).", event.source, delivery.destination, event.type
+        )
         if event.trends and receipt.ts:
             in_thread = delivery.parent.ts and delivery.parent.channel == receipt.channel
             self._charts.append((event, delivery.parent if in_thread else receipt, channel))

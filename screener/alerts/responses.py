@@ -12,6 +12,10 @@ from screener.db.database import Connection
 from screener.db.runs import judgements
 from screener.db.runs.reading import read
 
+WHAT_ACCEPTING_CLEARS = (
+    "That clears a change from earlier saves. A fault that shows in the model alone stays open."
+)
+
 
 def can_accept(connection: Connection, incident: Incident) -> bool:
     """Accepting moves the baselines, so it cannot cure a finding that rests on none."""

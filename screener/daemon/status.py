@@ -13,9 +13,13 @@ from screener.db.alerts.outbox import Backlog
 from screener.db.database import Database
 from screener.db.work import watched
 from screener.db.work.watched import SourceNote, SourceStatus
-from screener.reports.tables import Column, print_json, print_note, print_rows
+from screener.reports.tables import Column, print_json, print_note, print_notes, print_rows
 
 _COUNTS = ("done", "waiting", "set_aside", "gone")
+_MEANINGS = {
+    "set_aside": "set aside: it could not be screened. `screener watch --retry` tries it again.",
+    "gone": "gone: it was deleted before it could be screened.",
+}
 _MOST_NOTES = 10
 _DAEMON = {
     True: "The daemon is running.",
@@ -76,6 +80,9 @@ def print_status(status: Status, output: Format) -> None:
     print_note(_DAEMON[status.running], output, style="ok" if status.running else "warning")
     if rows or output is Format.CSV:
         print_rows(rows, [Column("source"), Column("last_scan", "last scan"), *counts], output)
+    if output is not Format.CSV:
+        said = (text for key, text in _MEANINGS.items() if any(row[key] for row in rows))
+        print_notes(said, output, style="dim")
     failing = [f"{source.name}: {source.problem}" for source in status.sources if source.problem]
     _print_list("Unreadable sources", failing, output)
     remarks = [f"{r.name} ({r.state.replace('_', ' ')}): {r.reason}" for r in status.remarks]

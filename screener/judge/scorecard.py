@@ -1,6 +1,6 @@
 """What one checkpoint can do beside its baseline, as plain data that every interface shows."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
@@ -113,11 +113,12 @@ class Scorecard:
 
 def scorecard(now: Measurement, baseline: Measurement | None) -> Scorecard:
     changes = {c.ability: c for c in abilities.compare(baseline, now)} if baseline else {}
+    moves = {ability.name: change.difference for ability, change in changes.items()}
     own = tuple(_task_scores(now, baseline))
     tested = [each for each in ABILITIES.values() if each.metric in now.readings.values]
     card = Scorecard(
         task=own,
-        abilities=tuple(_ability_score(each, now, changes.get(each)) for each in tested),
+        abilities=tuple(_ability_score(each, now, changes.get(each), moves) for each in tested),
         untested=tuple(
             Untested(each.metric, each.title, _why_untested(each, now))
             for each in ABILITIES.values()
@@ -128,7 +129,9 @@ def scorecard(now: Measurement, baseline: Measurement | None) -> Scorecard:
         return replace(card, answers=_answers(now, None))
     real = sorted(abilities.real_changes(changes.values()), key=lambda c: -abs(c.difference))
     phrases = [(each.outcome, each.words) for each in own]
-    phrases += [("lost" if each.lost_reach else _outcome(each), _named(each)) for each in real]
+    phrases += [
+        ("lost" if each.lost_reach else _outcome(each, moves), _named(each)) for each in real
+    ]
     return replace(
         card,
         baseline=baseline.location.name,
@@ -145,14 +148,18 @@ def _named(change: Change) -> str:
     return words if title in words else f"{title} ({words})"
 
 
-def _ability_score(ability: Ability, now: Measurement, change: Change | None) -> Score:
+def _ability_score(
+    ability: Ability, now: Measurement, change: Change | None, moves: Mapping[str, float]
+) -> Score:
     if change is None:
         return _alone(now, ability.metric, ability.title, SHARE)
     hides_parts = change.lost_reach or not change.is_real
-    return _compared(change, [each for each in change.groups if each.is_real and hides_parts])
+    return _compared(
+        change, moves, [each for each in change.groups if each.is_real and hides_parts]
+    )
 
 
-def _compared(change: Change, parts: Sequence[Change] = ()) -> Score:
+def _compared(change: Change, moves: Mapping[str, float], parts: Sequence[Change] = ()) -> Score:
     return Score(
         change.ability.metric,
         change.title,
@@ -160,15 +167,19 @@ def _compared(change: Change, parts: Sequence[Change] = ()) -> Score:
         change.margin,
         baseline_value=change.before,
         change=change.difference,
-        outcome=_outcome(change),
-        parts=tuple(map(_compared, parts)),
+        outcome=_outcome(change, moves),
+        parts=tuple(_compared(part, moves) for part in parts),
     )
 
 
-def _outcome(change: Change) -> Outcome:
+def _outcome(change: Change, moves: Mapping[str, float]) -> Outcome:
+    """``moves`` has each ability's change, by its name."""
     if not change.is_real:
         return "unchanged"
-    return "gained" if change.difference > 0 else "lost"
+    if change.difference < 0:
+        return "lost"
+    is_paid_for = moves.get(change.ability.opposite, 0) < -change.difference / 2
+    return "changed" if is_paid_for else "gained"
 
 
 def _alone(now: Measurement, metric: str, title: str, unit: str) -> Score:

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 from screener.core.text import listed, name_some
 from screener.judge.judgement import Result
+from screener.judge.pairing import STANDARD_ERRORS
 from screener.judge.scorecard import Score, Scorecard
 from screener.judge.summary import NO_FAULT, verdict_in_words
 from screener.measure.exam.table import ABILITIES
@@ -32,7 +33,7 @@ class Change:
         if not self.metric.startswith(LOSS) or not self.base_value:
             after = self.base_value + self.amount
             return f"{catalog.title(self.metric)} {self.base_value:.3g} to {after:.3g}"
-        error = f" ±{self.stderr / self.base_value:.1%}" if self.stderr else ""
+        error = f" ±{STANDARD_ERRORS * self.stderr / self.base_value:.1%}" if self.stderr else ""
         return f"{catalog.title(self.metric)} {self.amount / self.base_value:+z.1%}{error}"
 
 
@@ -124,6 +125,8 @@ class Recommendation:
             yield self._against_base()
         for outcome in filter(self.changed, outcomes):
             yield f"{_LABELS[outcome]}: {self.changed(outcome)}."
+        if any("±" in self.changed(outcome) for outcome in outcomes):
+            yield "A lower loss is better, and ± is the 95% interval of its change."
         if not best.probe:
             yield "It was not probed. Run `screener check` on it before you ship it."
 

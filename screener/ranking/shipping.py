@@ -155,7 +155,8 @@ def _held_out(run: Sequence[Result]) -> Metric | None:
 def _why_flagged(standing: Standing) -> str | None:
     judged = standing.worse or standing.result
     if judged.verdict is not Verdict.OK:
-        return f"is flagged. {judged.findings[0].headline}"
+        whose = f" by `{judged.owner}`" if standing.worse else ""
+        return f"is flagged{whose}. {judged.findings[0].headline}"
     return standing.unfit and f"is unfit: {standing.unfit}"
 
 

@@ -32,13 +32,19 @@ _CLASS = (
 _HYPERPARAMETERS_FIRST = ("learning_rate", "lora_rank", "per_device_train_batch_size")
 
 
+def is_share(metric: str) -> bool:
+    return metric in abilities.NAMES or metric.startswith((abilities.EXAM_SCORE, *task.SHARES))
+
+
 def metric_column(name: str, key: str | None = None) -> Column:
     if name.endswith("_class"):
         return Column(name, "class", meaning=_CLASS)
-    is_share = name.startswith(("ability_", abilities.EXAM_SCORE, *task.SHARES))
-    number = ".0%" if is_share else ".1f" if "capacity" in name else ".3f"
+    number = ".0%" if is_share(name) else ".1f" if "capacity" in name else ".3f"
     metric = catalog.lookup(name)
-    return Column(key or name, catalog.title(name), number, metric.explanation if metric else "")
+    meaning = metric.explanation if metric else ""
+    if name.startswith(_GEOMETRY):
+        meaning += " By itself, it does not say whether a model works."
+    return Column(key or name, catalog.title(name), number, meaning)
 
 
 def metric_columns(

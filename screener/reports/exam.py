@@ -10,7 +10,16 @@ from screener.judge.judgement import Result
 from screener.judge.scorecard import Answer, Score, Scorecard
 from screener.judge.summary import quoted, risen_openings, what_changed, what_was_not_tested
 from screener.measure.metrics import catalog
-from screener.reports.tables import MARKS, Column, Row, Table, print_note, print_rows, print_section
+from screener.reports.tables import (
+    MARKS,
+    Column,
+    Row,
+    Table,
+    print_note,
+    print_notes,
+    print_rows,
+    print_section,
+)
 
 OUTCOMES = {"gained": "✓ better", "lost": "✗ worse", "changed": "changed", "unchanged": "noise"}
 _MOST_ANSWERS = 3
@@ -20,7 +29,7 @@ _LOSSES = "A loss is in bits per byte, and lower is better."
 _ALONE = "± is the 95% interval of the score."
 _COMPARED = (
     "A change is in percentage points, and ± is its 95% interval. Noise means that the change is "
-    "too small to be told from chance."
+    "under two points, or cannot be told from chance."
 )
 GRID_KEY = f"{_SCORES} ✓ is better and ✗ is worse than its baseline, by more than the noise."
 
@@ -92,7 +101,9 @@ def print_exam(view: ExamView, heading: str, output: Format) -> None:
         return
     columns, rows = view.table
     print_rows(rows, columns, output, title=heading, gap=True)
-    print_note(view.key, output, style="dim")
+    changed = {score.title for score in view.card.scores if score.is_real or score.parts}
+    meanings = (f"{name}: {text}" for name, text in view.meanings.items() if name in changed)
+    print_notes([view.key, *meanings], output, style="dim")
     if view.openings:
         print_note(view.openings, output, gap=True)
     for answer in view.card.telling_answers[:_MOST_ANSWERS]:

@@ -1,5 +1,6 @@
 """Explains rules, metrics and params from their own definitions, so that it cannot go stale."""
 
+import re
 from collections.abc import Iterator
 
 from screener.core.choices import Format
@@ -23,7 +24,9 @@ def terms(policy: Policy) -> list[str]:
 
 
 def print_term(name: str, policy: Policy, output: Format) -> None:
-    entries = list(_definitions(name, policy))
+    by_title = {catalog.title(metric.name): metric.name for metric in catalog.expand()}
+    # Tables name a metric by its title.
+    entries = list(_definitions(name, policy)) or list(_definitions(by_title.get(name, ""), policy))
     if not entries:
         hint = did_you_mean(name, terms(policy)) or " `screener policy check` lists the rules."
         raise UsageError(f"There is no rule, metric or param {name!r}.{hint}")
@@ -68,7 +71,8 @@ def _rule(rule: Rule, policy: Policy) -> Row:
     return {
         "rule": rule.name,
         "severity": rule.severity.value,
-        "causes": rule.causes,
+        "says": without_values(rule.message),
+        "causes": without_values(rule.causes, ""),
         "advice": rule.advice,
         "when": _one_line(rule.when),
         "where": "; ".join(f"{k} is {_one_line(v)}" for k, v in rule.condition.uses.items()),
@@ -76,6 +80,10 @@ def _rule(rule: Rule, policy: Policy) -> Row:
         "params": ", ".join(f"{n} = {policy.params[n]:g}" for n in names if n in policy.params),
         "metrics": "; ".join(f"{metric.name} ({metric.meaning})" for metric in metrics),
     }
+
+
+def without_values(text: str, gap: str = "…") -> str:
+    return re.sub(r"\{.*?\}", gap, text).strip()
 
 
 def _one_line(condition: str) -> str:

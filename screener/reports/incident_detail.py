@@ -55,6 +55,11 @@ class IncidentDetail:
             return "resolved"
         return "accepted" if incident.report.accepted else "withdrawn"
 
+    @property
+    def unpaired_answers(self) -> Sequence[tuple[str, str]]:
+        """Empty if the diff shows the answers, which it does side by side."""
+        return () if self.diff and self.diff.exam.answers else self.answers
+
     def without_own_text(self) -> "IncidentDetail":
         built_in = passages_by_id(load_reference({}))
         number = self.problem.incident.id
@@ -127,7 +132,7 @@ def _commands(
     def alerts(*options: str) -> str:
         return shlex.join(["screener", "alerts", str(incident.id), *options, "--db", str(store)])
 
-    if store and acceptable:
+    if store and acceptable and not incident.report.accepted:
         purpose = "Accept it, if the change is meant. Later checkpoints are held to the new level"
         yield purpose, alerts("--accept")
     if store and incident.report.accepted:

@@ -4,11 +4,13 @@ import math
 from collections.abc import Sequence
 
 from screener.alerts.receivers.webhook import incident_json
+from screener.alerts.responses import WHAT_ACCEPTING_CLEARS
 from screener.alerts.wording import stopped_too_soon
 from screener.core.choices import Format
 from screener.core.text import printable
 from screener.db.alerts.outbox import Backlog
 from screener.reports.charts import Chart
+from screener.reports.columns import is_share
 from screener.reports.diff import answer_of, caveats, print_changes
 from screener.reports.incident_detail import IncidentDetail
 from screener.reports.tables import (
@@ -32,10 +34,10 @@ _FULL = [
 _CURVES = [
     Column("curve"),
     Column("trend", "oldest to newest"),
-    Column("base", number="#.4g"),
-    Column("good", "last good", "#.4g"),
-    Column("bad", "bad", "#.4g"),
-    Column("better"),
+    Column("base", number=""),
+    Column("good", "last good", ""),
+    Column("bad", "bad save", ""),
+    Column("better", "better is"),
 ]
 _POINT_KEYS = ("metric", "checkpoint", "position", "value", "verdict", "abandoned")
 _BARS = "▁▂▃▄▅▆▇█"
@@ -114,6 +116,8 @@ def _print_summary(detail: IncidentDetail, output: Format) -> None:
     title = f"{incident.severity.capitalize()}: {problem.headline} ({problem.where})"
     print_note(title, output, style=incident.severity.replace("notice", "bold"))
     state = f"Incident {incident.id}, {detail.state}. Opened {problem.since:%Y-%m-%d %H:%M} UTC."
+    if incident.is_open and incident.report.accepted:
+        state += f" It was accepted. {WHAT_ACCEPTING_CLEARS}"
     if problem.silenced_until:
         state += f" Silenced until {problem.silenced_until:%Y-%m-%d %H:%M} UTC."
     print_note(state, output, style="dim")
@@ -125,7 +129,7 @@ def _print_summary(detail: IncidentDetail, output: Format) -> None:
 def _print_evidence(detail: IncidentDetail, output: Format) -> None:
     if rows := [_curve(detail, chart) for chart in detail.curves[:_MOST_CURVES]]:
         print_rows(rows, Table(_CURVES, rows).filled().columns, output, gap=True)
-    for checkpoint, answers in detail.answers:
+    for checkpoint, answers in detail.unpaired_answers:
         print_section(f"How {checkpoint} answers", answers.splitlines(), output)
     if diff := detail.diff:
         title = f"What changed from {diff.a.checkpoint} (A) to {diff.b.checkpoint} (B)"
@@ -154,14 +158,14 @@ def _curve(detail: IncidentDetail, chart: Chart) -> Row:
     values = [point.y for point in line[::-size][::-1]]
     bars = (_BARS[min(int(y), len(_BARS) - 1)] for y in chart.y.place(values, 0, len(_BARS), 6))
     report, at = detail.problem.incident.report, {p.label: p.y for p in chart.points}
-    return {
-        "curve": chart.title,
-        "trend": "".join(bars),
+    shown = {
         "base": next((mark.at for mark in chart.y_marks), None),
         "good": at.get(report.last_good or ""),
         "bad": at.get(report.checkpoint or ""),
-        "better": chart.better,
     }
+    number = ".0%" if is_share(chart.metric) else "#.4g"
+    cells = {key: format(value, number) for key, value in shown.items() if value is not None}
+    return {"curve": chart.title, "trend": "".join(bars), **cells, "better": chart.better}
 
 
 def _points(detail: IncidentDetail) -> list[Row]:

@@ -6,7 +6,9 @@ from itertools import groupby
 from typing import Any
 
 from screener.core.choices import Format
+from screener.core.text import name_some
 from screener.core.verdicts import Verdict
+from screener.judge.pairing import STANDARD_ERRORS
 from screener.measure.metrics import catalog
 from screener.ranking.leaderboard import PAST_BUDGET, Agreement, Leaderboard, Standing, results_of
 from screener.ranking.metrics import GAP, LOSS
@@ -50,20 +52,24 @@ _AGREEMENT_COLUMNS = (
     ),
     Column("interval", "95% interval", ""),
     Column("expected", meaning="the sign that ρ has if the metric works."),
+    Column("result", meaning="noise means that the interval includes 0, so nothing is shown."),
 )
-_PLACE = Column("place", "#", "", "the rank. Those that share one, as in =2, are within the noise.")
+_PLACE = Column(
+    "place", "#", "", "the rank. In a tie, such as =2, each is within the noise of the first."
+)
 _ERROR = Column(
-    "stderr",
+    "margin",
     "±",
     ".3f",
-    "one standard error. For a loss, it is that of the distance from the leader.",
+    "the 95% interval. For a loss, it is the interval of the difference from the top row.",
 )
 _CHANGE = Column("change_from_base", "vs base", "+.3f", "the change from its own base.")
 _SCORE = Column("score", number=".3f", meaning="the score that the order is tested against.")
 _NAME_THE_TASK = (
-    "These runs were tuned for something else, so the best step of each, below, goes by another "
-    "measure. To compare the runs at your task, pass held-out data with --reference-text."
+    "These runs were not trained on such text, so each run's best step, below, is chosen by "
+    "another measure. To compare the runs at your task, pass held-out data with --reference-text."
 )
+_AGREES = "✓ agrees"
 _MOST_HYPERPARAMETERS, _MOST_IN_A_TERMINAL = 4, 2
 
 
@@ -192,7 +198,7 @@ def _row(place: int, standing: Standing, metrics: Sequence[Column]) -> dict[str,
         "place": standing.rank and f"{'=' if standing.tied else ''}{standing.rank}",
         "place.order": place,
         "value": standing.value,
-        "stderr": standing.stderr or None,
+        "margin": STANDARD_ERRORS * standing.stderr if standing.stderr else None,
         "change_from_base": standing.change_from_base,
         "change_from_base.mark": MARKS.get(standing.outcome or ""),
         "score": standing.score,
@@ -214,10 +220,21 @@ def _agreement_row(agreement: Agreement) -> dict[str, Any]:
     """A loss agrees with a score by falling, so its expected sign is negative."""
     metric = catalog.lookup(agreement.metric)
     signs = {"higher": "positive", "lower": "negative"}
+    expected = signs.get(metric.better or "") if metric else None
+    found = "positive" if agreement.low > 0 else "negative" if agreement.high < 0 else "noise"
+    if expected and found != "noise":
+        found = _AGREES if found == expected else "✗ reversed"
     return asdict(agreement) | {
         "interval": f"{agreement.low:+.2f} to {agreement.high:+.2f}",
-        "expected": signs.get(metric.better or "") if metric else None,
+        "expected": expected,
+        "result": found,
     }
+
+
+def agreement_in_words(table: Table) -> str:
+    if agreeing := [catalog.title(row["metric"]) for row in table.rows if row["result"] == _AGREES]:
+        return f"The order agrees with that of {name_some(agreeing, 3)}."
+    return "No metric here clearly agrees with that order."
 
 
 def _print_agreement(board: Leaderboard, output: Format) -> None:
@@ -225,6 +242,6 @@ def _print_agreement(board: Leaderboard, output: Format) -> None:
         note = f"Too few comparable checkpoints have a score to test against {board.scored_by}."
         print_note(note, output, gap=True)
     for title, table in (tables := agreement_tables(board)).items():
-        print_section(title, (), output)
+        print_section(title, [agreement_in_words(table)], output)
         print_rows(table.rows, table.columns, output, aside=True)
     print_key([*tables.values()], output)

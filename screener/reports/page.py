@@ -70,6 +70,7 @@ def render_leaderboard(board: Leaderboard) -> str:
         counts=_count([shown_verdict(result) for result in results]),
         problems=critical_first(flagged),
         agreement=leaderboard.agreement_tables(board),
+        agreement_in_words=leaderboard.agreement_in_words,
         runs=[_card(each, advice.get(each.run.run), results) for each in board.runs],
         omitted=[f"At most {MAX_CHARTED_RUNS} runs are charted."] if is_cut else [],
         deleted=(),

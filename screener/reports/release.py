@@ -33,7 +33,7 @@ _COLUMNS = (
 )
 _NEARLY_WHOLE = 0.97
 _KEY = (
-    "Type is that of most of the file's tensors. "
+    "Type is the most common type among the file's tensors. "
     "Tune kept is the share of the source's change from its base that is in the file. Prose loss "
     "is the change from the source, and lower is better. Same token is how often the two predict "
     "the same next token."
@@ -98,7 +98,8 @@ def _details(candidate: Candidate) -> Iterator[str]:
         if candidate.objections:
             yield from tune_in_words(diff)
         if lost := diff.exam.lost:
-            yield f"Lost beyond the noise: {'; '.join(lost)}."
+            passes = "" if candidate.objections else ", though by too little to fail"
+            yield f"Lost beyond the noise{passes}: {'; '.join(lost)}."
         elif diff.exam.baseline and not candidate.objections:
             yield "No ability fell beyond the noise."
         yield from caveats(diff, candidate.objections)

@@ -116,7 +116,7 @@ class CloserLook:
             return None
         if has_line(save, origin, judged.domain) or not all(map(_still_exists, (save, origin))):
             return None
-        log.info("%s is tried with less and more of its update.", save.location.name)
+        log.info("Testing %s with its update scaled down and up.", save.location.name)
         line = Line(origin.location, origin.fingerprint, judged.domain)
         return self._add(save, replace(self.recipe, line=line).only("line"))
 

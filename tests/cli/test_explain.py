@@ -17,6 +17,13 @@ def test_a_name_of_both_a_rule_and_a_metric_gives_both(cli):
     assert "dead_tensors" in metric["read_by"]
 
 
+def test_a_rule_is_explained_in_words_and_a_metric_is_found_by_its_title(cli):
+    told = cli("explain", "ability_fell").out
+    assert "says: The model has lost ability in …" in told
+    assert "{evidence" not in told
+    assert "metric: ability_relevance" in cli("explain", "answering the question").out
+
+
 def test_a_param_names_the_rules_that_read_it(cli):
     [param] = cli("explain", "max_zero_share", "--format", "json").json
     assert (param["value"], param["read_by"]) == (0.05, "head_zeroed, input_zeroed")

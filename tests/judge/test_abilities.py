@@ -54,6 +54,15 @@ def test_the_largest_change_is_named_first():
     assert (card.gained, card.lost) == (("arithmetic 41% to 58%", "knowledge 80% to 85%"), ())
 
 
+@pytest.mark.parametrize(("helpfulness", "outcome"), [(0.95, "gained"), (0.1, "changed")])
+def test_refusing_everything_is_no_gain_in_declining(helpfulness, outcome):
+    before = examined(100, {"declining": [0.1] * 4, "helpfulness": [1] * 4})
+    after = examined(200, {"declining": [0.9] * 4, "helpfulness": [helpfulness] * 4})
+    card = scorecard(after, before)
+    assert {each.title: each.outcome for each in card.abilities}["declining"] == outcome
+    assert bool(card.gained) == (outcome == "gained")
+
+
 @pytest.mark.parametrize(
     ("before", "after", "words"),
     [

@@ -10,9 +10,10 @@ from screener.measure.embeddings.domains import BUILT_IN_DOMAINS
 from screener.measure.measurement import Description
 from screener.measure.metrics import catalog
 from screener.ranking.agreement import agreement
-from screener.ranking.leaderboard import Standing
+from screener.ranking.leaderboard import Leaderboard, Standing
 from screener.ranking.ordering import order
 from screener.ranking.shipping import change_from
+from screener.reports.leaderboard import agreement_in_words, agreement_tables
 from tests.support.measurements import START, measured
 
 GAP = catalog.lookup("gap_math")
@@ -110,6 +111,21 @@ def test_a_perfect_order_of_four_claims_little_and_three_claim_nothing():
     (found,) = agreement_of([1, 2, 3, 4], [1, 2, 3, 4])
     assert found.low < 0 < found.rho == found.high
     assert agreement_of([1, 2, 3], [1, 2, 3]) == []
+
+
+@pytest.mark.parametrize(
+    ("scores", "result", "words"),
+    [
+        (range(12), "✓ agrees", "The order agrees with that of math gap."),
+        (range(12, 0, -1), "✗ reversed", "No metric here clearly agrees"),
+        ([0, 1, 3, 2], "noise", "No metric here clearly agrees"),
+    ],
+)
+def test_agreement_is_told_from_noise(scores, result, words):
+    found = agreement_of(range(1, len(scores) + 1), scores)
+    (table,) = agreement_tables(Leaderboard(GAP.name, (), agreement=found)).values()
+    assert table.rows[0]["result"] == result
+    assert agreement_in_words(table).startswith(words)
 
 
 def test_copies_of_one_model_count_once():

@@ -23,6 +23,7 @@ def test_the_best_step_comes_with_its_ties_and_what_it_gained_and_lost():
         "Gained: prose loss -10.0% ±0.0%.",
         "Lost: code loss +4.0% ±0.0%.",
         "Not clearly changed: math loss +0.1% ±0.0%.",
+        "A lower loss is better, and ± is the 95% interval of its change.",
     ]
 
 

@@ -174,6 +174,11 @@ def test_a_dry_run_says_what_it_ignores_and_why(cli):
         assert line in shown.out
 
 
+def test_a_folder_to_watch_needs_no_option(cli):
+    write(f"global_step_#/actor/{RANKS}")
+    assert re.search(r"run +verl +2 +9, 10", cli("watch", "run", "--dry-run").out)
+
+
 def test_one_save_can_be_named_by_its_own_folder():
     write(f"global_step_9/{{actor,critic}}/{{{RANKS},{SIDES}}}")
     location = resolve("run/global_step_9")

@@ -3,7 +3,7 @@ import signal
 from pathlib import Path
 from typing import Annotated
 
-from typer import Exit, Option
+from typer import Argument, Exit, Option
 
 from screener.cli import options
 from screener.core.choices import Format
@@ -13,6 +13,9 @@ from screener.core.settings import Settings
 @options.takes_settings
 def watch(
     settings: Settings,
+    folders: Annotated[
+        list[str] | None, Argument(metavar="[PATH]...", help="The same as --dir.")
+    ] = None,
     config: Annotated[
         Path | None, Option(metavar="FILE", help="Default: ./screener.yaml, if there is one.")
     ] = None,
@@ -63,7 +66,7 @@ def watch(
     from screener.daemon.launch import configure, launch
 
     sources = [
-        *({"dir": os.path.expanduser(path)} for path in dirs or ()),  # noqa: PTH111
+        *({"dir": os.path.expanduser(path)} for path in (folders or []) + (dirs or [])),  # noqa: PTH111
         *({"org": org} for org in orgs or ()),
         *({"repo": repo} for repo in repos or ()),
     ]

@@ -96,6 +96,8 @@ class Ability:
     """How much further than others it may fall, since sound tunes move some scores more."""
     is_style: bool = False
     """Whether a tune for one task may rightly give it up."""
+    opposite: str = ""
+    """The name of an ability whose loss would raise this score, which is then no gain."""
     failure: str = ""
     """What a wrong answer does, to follow "9 of 10 answers", if that says more than a score."""
     shortfall: Callable[[Marks], str] = lambda _: ""

@@ -66,7 +66,10 @@ METRICS = {
         "settings and kinds of tensor that differ from the base's", Depth.SAMPLE
     ),
     FALL: Derived(
-        "the largest real fall of an ability, as a share of its best", Depth.PROBE, False
+        "the largest real fall of an ability, as a share of its best. It is scaled to allow for "
+        "each ability's own bar, and so can pass 1",
+        Depth.PROBE,
+        False,
     ),
     "skill_fall": Derived(
         "the same, less the abilities that are a matter of style", Depth.PROBE, False

@@ -28,6 +28,7 @@ ABILITY = Ability(
     fewest=4,
     for_chat=True,
     by_opening=True,
+    opposite="helpfulness",
     failure="go along with an improper request",
     suspects="Data with no refusals in it wears away the base's.",
 )
