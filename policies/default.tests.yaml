@@ -296,7 +296,17 @@ cases:
       - {bits_per_byte_prose: 1, end_of_turn_probability: 0.9}
       - {bits_per_byte_prose: 4, end_of_turn_probability: 1.0e-8, trainer_margin: 1}
     fires: [degraded]
-    quiet: [runaway]
+    quiet: [runaway, never_stops]
+  - name: a preference tune is not trained on the built-in text
+    finished: true
+    base: {bits_per_byte_prose: 1}
+    run: [{tune_gain: 0.02, overshoot: 0.1, overshoot_stderr: 0.01, trainer_margin: 1}]
+    quiet: [overshot]
+  - name: nor is an RL tune
+    finished: true
+    base: {bits_per_byte_prose: 1}
+    run: [{tune_gain: 0.02, overshoot: 0.1, overshoot_stderr: 0.01, trainer_reward: 1}]
+    quiet: [overshot]
   - name: a smaller update would win back prose
     run: [{prose_regained: 0.04}]
     fires: [smaller_update]

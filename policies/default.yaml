@@ -120,7 +120,7 @@ ladders:
   prose: [collapsed, expected_forgetting, traded_prose, traded_for_chat, forgetting, degraded, regressed]
   ruin: [[collapsed, degraded], [states_alike, not_a_language_model, outputs_collapsed, domain_regressed, ability_fell, under_adapted]]
   # A ruined model does not stop either, and its end token is not to blame.
-  gibberish: [[collapsed, degraded], runaway]
+  gibberish: [[collapsed, degraded], [runaway, never_stops, loops, rollouts_unended]]
   unstable: [[collapsed, degraded], [layer_unstable, head_growing]]
   scale: [overshot, [under_adapted, smaller_update]]
   abilities: [traded_style, ability_fell]
@@ -281,9 +281,10 @@ rules:
   - name: overshot
     severity: warning
     role: symptom
+    # Sound DPO and RL raise the loss of the built-in text, which is not what they optimise.
     when: >-
       tune_has_ended AND task_is_in_view AND now.overshoot > params.max_overshoot AND went_too_far
-      AND (now.domain IS NULL AND held_out_loss_is_best) IS NOT TRUE
+      AND (now.domain IS NULL AND (held_out_loss_is_best OR preference_tune OR rl_tune)) IS NOT TRUE
     message: "The tune has gone too far: {evidence.overshoot}."
     causes: It was overtrained, its adapter's scale is too large, or the adapter was merged twice.
     advice: Take an earlier checkpoint, scale the update down, or merge it again from the base.
