@@ -121,7 +121,7 @@ def test_a_sweeps_leaderboard_says_what_to_ship_and_what_differed(cli, sweep, vi
     ]
     assert "lr scheduler" not in page.inner_text("main")
     assert "Not ranked. Weights hold NaN" in column(page, ".leaderboard")[-1]
-    assert "are within the noise" in page.inner_text(".terms")
+    assert "is within the noise of the first" in page.inner_text(".terms")
     page.emulate_media(color_scheme="dark")
     assert barriers(page) == []
     page.emulate_media(color_scheme="light")
