@@ -21,7 +21,7 @@ from urllib.request import ProxyHandler, Request, build_opener
 import numpy as np
 
 from benchmarks.harness import print_table
-from benchmarks.rules import FAULTS, NAMES, START
+from benchmarks.rules import NAMES, START, healthy_value
 from screener.alerts.incidents import Route, update_run
 from screener.core.depth import Depth
 from screener.core.location import Location, step_position
@@ -92,7 +92,7 @@ def measured(location: Location, *, broken: bool = False) -> Measurement:
     found = {depth: Readings() for depth in (Depth.EMBEDDINGS, Depth.WEIGHTS, Depth.PROBE)}
     for metric in RECIPE.measured_metrics:
         readings = found.get(metric.depth, found[Depth.EMBEDDINGS])
-        readings.record(metric.name, 0 if metric.name in FAULTS else level + random.random() / 1e3)
+        readings.record(metric.name, healthy_value(metric.name, level + random.random() / 1e3))
         if metric.name.startswith("bits_per_byte"):
             losses = level * np.linspace(0.6, 1.4, PASSAGES) + random.random(PASSAGES) / 1e3
             labels = [f"{metric.name[-5:]}{n:011}" for n in range(PASSAGES)]
@@ -124,6 +124,9 @@ def build(path: Path, shape: Shape) -> None:
             watched.activate(connection, "/runs", "runs", "")
         screen(database, [measured(shape.location(0, step + 1)) for step in range(first)])
         with database.transaction() as connection:
+            query = "SELECT DISTINCT rule FROM judgement_findings WHERE severity <> 'notice'"
+            if fired := connection.execute(query).fetchall():
+                raise RuntimeError(f"The made-up saves should be healthy, but they raise {fired}.")
             copy(connection, shape, first)
         for run in range(0, min(shape.runs, 400), 10):
             at = shape.location(run + shape.runs * (shape.saves == 1), shape.saves + 1)

@@ -48,6 +48,13 @@ RECIPE = Recipe.load(Depth.WEIGHTS)
 LEDGER, ROUTE = Ledger("watch /run", Criteria(load_policy(), "math")), Route("run")
 
 
+def healthy_value(metric: str, level: float) -> float:
+    """A level near 1 suits every metric but these."""
+    if metric.startswith(("context_gain", "expert_variety")):
+        return 4 * level
+    return 0 if metric in FAULTS else level
+
+
 def healthy_run() -> Iterator[Measurement]:
     """Every metric, 300 tensor hashes and three sketches, all changing at each step."""
     random = np.random.default_rng(0)
@@ -55,7 +62,7 @@ def healthy_run() -> Iterator[Measurement]:
     for step in count(1):
         readings = Readings()
         for name, noise in zip(METRICS, random.random(len(METRICS)) / 1000, strict=True):
-            readings.record(name, 0 if name in FAULTS else 1 + 1 / (100 + step) + noise)
+            readings.record(name, healthy_value(name, 1 + 1 / (100 + step) + noise))
         readings.record("nonfinite_values", step == BROKEN_STEP)
         weights += random.normal(scale=0.001, size=weights.shape)
         parts = ("body:a", "input_rows:a", "added_input_rows:a")
