@@ -36,7 +36,12 @@ def examine(checkpoints: Sequence[Path], store: Path) -> dict[str, Array]:
 
 def main() -> None:
     parser = argparse.ArgumentParser("python -m benchmarks.agreement", description=__doc__)
-    parser.add_argument("--data", type=Path, required=True, help="folder of the benchmark files")
+    parser.add_argument(
+        "--data",
+        type=Path,
+        required=True,
+        help="folder with benchmarks/*.jsonl and wikitext-2-valid.txt",
+    )
     parser.add_argument("--work", type=Path, required=True, help="folder for 10 GB of models")
     parser.add_argument("--models", choices=SETS, default="held-out")
     parser.add_argument("--share", type=float, default=1.0, help="of each benchmark's questions")
