@@ -1,6 +1,5 @@
 """Tests whether each metric orders checkpoints as their evaluation scores do."""
 
-import math
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Sequence
 from typing import NamedTuple
@@ -8,6 +7,7 @@ from typing import NamedTuple
 from screener.measure.geometry.correlation import effective_size, spearman, spearman_interval
 from screener.ranking.leaderboard import Agreement, Standing
 from screener.ranking.metrics import LOSS
+from screener.ranking.ordering import run_order
 
 _MIN_CHECKPOINTS = 4  # The interval is undefined for fewer.
 _GENERAL_METRICS = (
@@ -25,7 +25,7 @@ _GENERAL_METRICS = (
 
 class _Point(NamedTuple):
     run: str
-    stage_and_step: tuple[int, float]
+    position: str
     value: float
     score: float
 
@@ -39,9 +39,9 @@ def agreement(standings: Iterable[Standing], first: Sequence[str]) -> list[Agree
         if standing.score is None or standing.unfit:
             continue
         measurement = standing.result.measurement
-        signature, at = measurement.signature, measurement.location
+        signature = measurement.signature
         content = signature.files_digest or signature.tensors_digest or measurement.fingerprint
-        place = at.run_key, (at.stage, math.inf if at.step is None else at.step)
+        place = measurement.location.run_key, run_order(standing.result)
         if standing.metric.startswith(LOSS) and standing.rank and standing.value is not None:
             losses[standing.metric][content] = _Point(*place, standing.value, standing.score)
         family = families[measurement.description.tokenizer_family]

@@ -123,9 +123,10 @@ class Recommendation:
             yield self._why_this_metric(catalog.title(self.in_place_of))
         if best.probe and (self.run or self.base):
             yield self._against_base()
-        for outcome in filter(self.changed, outcomes):
-            yield f"{_LABELS[outcome]}: {self.changed(outcome)}."
-        if any("±" in self.changed(outcome) for outcome in outcomes):
+        changes = {outcome: text for outcome in outcomes if (text := self.changed(outcome))}
+        for outcome, text in changes.items():
+            yield f"{_LABELS[outcome]}: {text}."
+        if any("±" in text for text in changes.values()):
             yield "A lower loss is better, and ± is the 95% interval of its change."
         if not best.probe:
             yield "It was not probed. Run `screener check` on it before you ship it."
