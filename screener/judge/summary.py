@@ -92,7 +92,7 @@ def what_changed(card: Scorecard, base: str | None = None) -> dict[str, str]:
         for label, phrases in (("Lost", card.lost), ("Gained", card.gained))
         if phrases
     }
-    return changes or {f"Against {baseline}": "nothing gained or lost beyond the noise."}
+    return changes or {f"Against {baseline}": "no ability gained or lost beyond the noise."}
 
 
 def risen_openings(card: Scorecard) -> str:

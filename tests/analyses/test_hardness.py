@@ -3,6 +3,7 @@ import gc
 import io
 import sys
 import tracemalloc
+from dataclasses import replace
 from pathlib import Path
 
 import duckdb
@@ -12,7 +13,9 @@ import torch
 from scipy.stats import spearmanr, zscore
 
 from screener.analyses.hardness.examples import Columns, read_examples
+from screener.analyses.hardness.printing import print_hardness
 from screener.analyses.hardness.ranking import rank_examples
+from screener.core.choices import Format
 from screener.measure.probe.runtime.model import LanguageModel
 from tests.support.brute_force import pair_cosines, units
 from tests.support.models import save, tiny_llama, tiny_tokenizer, trained_llama
@@ -105,9 +108,27 @@ def test_dispersion_against_perplexity_by_bin_and_layer(cli, folder, jsonl, rows
         values = dispersions(truth, row["layer"])
         assert row["dispersion"] == pytest.approx(values[bins[row["bin"] - 1]].mean(), abs=1e-5)
         assert row["rho"] == pytest.approx(spearmanr(values, perplexity).statistic)
-    last = found.json[-1]
-    assert ("link holds" in found.err) == (last["rho_high"] < 0)
-    assert ("Do not read this ranking as hardness" in found.err) == (last["rho_high"] >= 0)
+
+
+@pytest.mark.parametrize(
+    ("slope", "answer"),
+    [
+        (-1, "The first examples tend to be the hard ones"),
+        (1, "Do not read this ranking as hardness: lower dispersion goes with lower perplexity"),
+        (0, "Do not read this ranking as hardness: no link"),
+    ],
+)
+def test_the_first_line_says_whether_the_ranking_holds(capsys, jsonl, rows, slope, answer):
+    model = LanguageModel(trained_llama(), tiny_tokenizer())
+    with read_examples(jsonl(rows), Columns()) as examples:
+        found = rank_examples(model, examples)
+        rho = 0.6 * slope
+        found.links[-1] = replace(found.links[-1], rho=rho, rho_low=rho - 0.2, rho_high=rho + 0.2)
+        print_hardness(found, Format.TABLE)
+
+    out = capsys.readouterr().out
+    assert out.startswith(answer)
+    assert all(f"\n{term}: " in out for term in ("dispersion", "ppl", "s.e.", "within", "ρ"))
 
 
 def test_a_few_labels_calibrate_the_rest(cli, folder, jsonl, rows, truth):

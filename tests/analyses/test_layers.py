@@ -63,7 +63,7 @@ def test_rows_table_and_plot(cli, folder):
         (layer, tap) for layer in (1, 2) for tap in ("attention", "feed_forward")
     ]
     (best,) = (row for row in rows if row["recommended"])
-    assert f"use block 2's {best['tap']} tap" in table
+    assert f"use block 2's {best['tap']} tap" in table.splitlines()[0]
     assert best["dispersion"] < 0.8
     assert [row["dispersion"] for row in corrected.json] == pytest.approx([1] * 4, abs=0.05)
     assert "every tap is near 1" in corrected.err

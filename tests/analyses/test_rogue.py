@@ -7,7 +7,8 @@ import pytest
 import torch
 
 from screener.analyses.rogue.dimensions import Share, find_rogues
-from screener.core.choices import Correction
+from screener.analyses.rogue.printing import print_rogues
+from screener.core.choices import Correction, Format
 from screener.measure.probe.reference import load_reference
 from screener.measure.probe.runtime.model import LanguageModel
 from tests.support.brute_force import pair_cosines, units
@@ -67,6 +68,16 @@ def test_planted_dimensions_are_found_with_what_they_fire_on(texts):
     }
     assert layer.expected_cosine > 0.7
     assert layer.r2_without_top_3 < 0.1
+
+
+def test_the_first_line_says_whether_there_are_rogue_dimensions(capsys, texts):
+    def answer(model, correction=Correction.NONE):
+        found = find_rogues(model, texts["prose"], layers=[0], correction=correction)
+        print_rogues(found, correction, Format.TABLE)
+        return capsys.readouterr().out.splitlines()[0]
+
+    assert answer(planted()).startswith("In layer 0, dimensions 7, ")
+    assert answer(planted(), Correction.STANDARDIZATION).startswith("No rogue dimensions")
 
 
 @pytest.mark.parametrize(
@@ -182,3 +193,4 @@ def test_zero_states_give_nulls(cli, tmp_path):
     last = cli("rogue", save(network, tmp_path / "zero"), *QUICK, "--plot", "zero.svg").json[-1]
     assert last["expected_cosine"] is last["r2_without_top_1"] is None
     assert last["top_dimensions"][0]["share"] is None
+    assert cli("rogue", tmp_path / "zero", "--layer", -1).out.startswith("Not known")

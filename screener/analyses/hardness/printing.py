@@ -1,7 +1,7 @@
 """Prints ranked examples, their groups, the calibration and the link with perplexity."""
 
 import json
-from collections.abc import Sequence, Sized
+from collections.abc import Iterator, Sequence, Sized
 from dataclasses import asdict, fields
 
 import numpy as np
@@ -11,27 +11,47 @@ from screener.analyses.hardness.link import FEWEST_EXAMPLES, LayerLink
 from screener.analyses.hardness.ranking import REASONS, Group, Hardness
 from screener.core.choices import Format
 from screener.core.text import name_some
-from screener.reports.tables import Column, Row, print_note, print_rows
+from screener.reports.tables import (
+    Column,
+    Row,
+    Table,
+    print_key,
+    print_note,
+    print_notes,
+    print_rows,
+)
 
 _LISTED = 15  # Rows for people, unless they ask for another number.
 _PREVIEW = 44  # Characters: what 80 columns leave.
+_DISPERSION = Column(
+    "dispersion",
+    number=".4f",
+    meaning="the mean cosine distance between an example's tokens. A low one may mark it as hard.",
+)
+_PERPLEXITY = Column(
+    "perplexity", "ppl", ",.0f", "perplexity, or how much the text surprises the model."
+)
+_ACCURACY = Column("expected_accuracy", "acc.", ".0%", "the accuracy that your labels predict.")
 _EXAMPLE_COLUMNS = (
     Column("rank", "#", "d"),
     Column("line", number="d"),
-    Column("dispersion", number=".4f"),
-    Column("perplexity", "ppl", ",.0f"),
-    Column("expected_accuracy", "acc.", ".0%"),
+    _DISPERSION,
+    _PERPLEXITY,
+    _ACCURACY,
     Column("text"),
 )
 _GROUP_COLUMNS = (
     Column("group"),
-    Column("examples", "n", ",d"),
-    Column("dispersion", number=".4f"),
-    Column("dispersion_stderr", "±", ".4f"),
-    Column("within", number=".4f"),
-    Column("between", number=".4f"),
-    Column("perplexity", "ppl", ",.0f"),
-    Column("expected_accuracy", "acc.", ".0%"),
+    Column("examples", number=",d"),
+    _DISPERSION,
+    Column("dispersion_stderr", "s.e.", ".4f", "the standard error of the dispersion."),
+    Column("within", None, ".4f", "the mean distance between two examples of the group."),
+    Column("between", None, ".4f", "the mean distance from its examples to the others."),
+    _PERPLEXITY,
+    _ACCURACY,
+)
+_RHO = Column(
+    "rho", "ρ", "+.2f", "Spearman's correlation with perplexity. At −1, lower always means harder."
 )
 _LINK_KEYS = ("layer", "rho", "rho_low", "rho_high", "bin", "examples", "perplexity", "dispersion")
 
@@ -40,20 +60,17 @@ def print_hardness(
     found: Hardness, output: Format, *, only: str | None = None, limit: int | None = None
 ) -> None:
     """``only`` is examples, groups, perplexity or calibration. ``limit`` 0 lists every row."""
+    print_note(_link_verdict(found), output, style="bold")
+    if found.calibration:
+        print_note(_calibration_verdict(found.calibration), output)
     if output in (Format.JSON, Format.CSV):
         _print_data(found, only or "examples", limit or None, output)
     else:
-        listed = _LISTED if limit is None else limit or None
-        if only in (None, "examples"):
-            _print_examples(found, listed, output)
-        if only == "groups" or (only is None and len(found.groups) > 1):
-            _print_groups(found, listed, output)
-        if only in (None, "perplexity") and found.links:
-            _print_links(found.links, output)
-    notes = [*_omissions(found), _link_verdict(found)]
-    notes += [_calibration_verdict(found.calibration)] if found.calibration else []
-    for note in notes:
-        print_note(note, output, gap=output is Format.TABLE)
+        tables = dict(_tables(found, only, _LISTED if limit is None else limit or None))
+        for title, table in tables.items():
+            print_rows(table.rows, table.columns, output, title=title, gap=True)
+        print_key([*tables.values()], output)
+    print_notes(_omissions(found), output)
 
 
 def _print_data(found: Hardness, part: str, limit: int | None, output: Format) -> None:
@@ -81,25 +98,33 @@ def _bin_rows(link: LayerLink) -> list[Row]:
     return [shared | {"bin": number} | asdict(part) for number, part in enumerate(link.bins, 1)]
 
 
-def _print_examples(found: Hardness, listed: int | None, output: Format) -> None:
+def _tables(found: Hardness, only: str | None, listed: int | None) -> Iterator[tuple[str, Table]]:
+    if only in (None, "examples"):
+        yield _examples(found, listed)
+    if only == "groups" or (only is None and len(found.groups) > 1):
+        yield _groups(found, listed)
+    if only in (None, "perplexity") and found.links:
+        yield _links(found.links)
+
+
+def _examples(found: Hardness, listed: int | None) -> tuple[str, Table]:
     rows = [
         dict(row, text=_preview(row["text"]))
         for row in found[: min(listed or len(found), len(found.ranked))]
     ]
     noun = "example" if len(found.ranked) == 1 else "examples"
     title = f"Lowest dispersion in layer {found.layer}: {_some_of(rows, found.ranked)} {noun}"
-    print_rows(rows, _filled(_EXAMPLE_COLUMNS, found), output, title=title)
+    return title, Table(_filled(_EXAMPLE_COLUMNS, found), rows)
 
 
-def _print_groups(found: Hardness, listed: int | None, output: Format) -> None:
+def _groups(found: Hardness, listed: int | None) -> tuple[str, Table]:
     rows = list(map(asdict, found.groups[:listed]))
     column = found.examples.columns.group
     kind = f"groups by {column}" if column else "automatic slices"
-    print_note(f"{_some_of(rows, found.groups)} {kind}", output, style="bold", gap=True)
-    print_rows(rows, _filled(_GROUP_COLUMNS, found), output)
+    return f"{_some_of(rows, found.groups)} {kind}", Table(_filled(_GROUP_COLUMNS, found), rows)
 
 
-def _print_links(links: Sequence[LayerLink], output: Format) -> None:
+def _links(links: Sequence[LayerLink]) -> tuple[str, Table]:
     bins = [
         Column(str(number), f"ppl {part.perplexity:,.0f}", ".4f")
         for number, part in enumerate(links[0].bins)
@@ -109,8 +134,7 @@ def _print_links(links: Sequence[LayerLink], output: Format) -> None:
         for link in links
     ]
     title = "Mean dispersion in each fifth of the examples, by perplexity"
-    print_note(title, output, style="bold", gap=True)
-    print_rows(rows, [Column("layer", number="d"), *bins, Column("rho", "ρ", "+.2f")], output)
+    return title, Table([Column("layer", number="d"), *bins, _RHO], rows)
 
 
 def _filled(columns: Sequence[Column], found: Hardness) -> list[Column]:
@@ -147,27 +171,26 @@ def _link_verdict(found: Hardness) -> str:
         )
     figures = f"(ρ {link.rho:+.2f}, 95% interval {link.rho_low:+.2f} to {link.rho_high:+.2f})"
     if link.rho_high < 0:
-        return f"The link holds here: lower dispersion goes with higher perplexity {figures}."
-    if link.rho_low > 0:
         return (
-            f"The link is reversed here: lower dispersion goes with lower perplexity {figures}. "
-            "Do not read this ranking as hardness."
+            "The first examples tend to be the hard ones: lower dispersion goes with higher "
+            f"perplexity here {figures}."
         )
-    return (
-        f"No link between dispersion and perplexity shows here {figures}. "
-        "Do not read this ranking as hardness."
-    )
+    if link.rho_low > 0:
+        why = "lower dispersion goes with lower perplexity here"
+    else:
+        why = "no link between dispersion and perplexity shows here"
+    return f"Do not read this ranking as hardness: {why} {figures}."
 
 
 def _calibration_verdict(fit: Calibration) -> str:
     figures = (
         f"On {fit.labelled:,} labels, the cross-validated squared error is {fit.error:.3f}, "
-        f"against {fit.baseline_error:.3f} with no information "
-        f"(difference ± {fit.gain_stderr:.3f})."
+        f"against {fit.baseline_error:.3f} with no information. "
+        f"The difference has a standard error of {fit.gain_stderr:.3f}."
     )
     if fit.informative:
-        return f"{figures} Expected accuracy on all examples: {fit.expected_accuracy:.0%}."
+        return f"Expected accuracy on all examples: {fit.expected_accuracy:.0%}. {figures}"
     return (
-        f"{figures} That does not show that dispersion predicts accuracy, so go by the labels' "
-        f"own {fit.accuracy:.0%}."
+        "Dispersion is not shown to predict accuracy, so go by the labels' own "
+        f"{fit.accuracy:.0%}. {figures}"
     )

@@ -10,26 +10,32 @@ import numpy as np
 from screener.analyses.figures import BLUE, ORANGE, RED, label_layers, panels
 from screener.analyses.layers.keys import TapDispersion
 from screener.core.choices import Correction, Format
-from screener.reports.tables import Column, print_note, print_rows
+from screener.reports.tables import Column, Table, print_key, print_note, print_rows
 
 _TAPS = {"attention": "the MLP's input", "feed_forward": "the block's output"}
 _COLUMNS = (
     Column("layer", "block", "d"),
-    Column("tap"),
-    Column("dispersion", number=".3f"),
-    Column("dispersion_stderr", "±", ".3f"),
+    Column("tap", meaning=", and ".join(f"{tap} is {at}" for tap, at in _TAPS.items()) + "."),
+    Column(
+        "dispersion",
+        number=".3f",
+        meaning="the mean cosine distance between the texts' last tokens. Higher is a better key.",
+    ),
+    Column("dispersion_stderr", "standard error", ".3f"),
     Column("mark", ""),
 )
 
 
 def print_taps(taps: Sequence[TapDispersion], correction: Correction, output: Format) -> None:
+    advice = _advice(*sorted(taps[-2:], key=lambda tap: not tap.recommended))
+    print_note(advice, output, style="bold")
     rows = list(map(asdict, taps))
     if output in (Format.JSON, Format.CSV):
         print_rows(rows, [Column(field.name) for field in fields(TapDispersion)], output)
     else:
         marked = [row | {"mark": "recommended" if row["recommended"] else ""} for row in rows]
-        print_rows(marked, _COLUMNS, output, title="Dispersion across the sequences' last tokens")
-    print_note(_advice(*sorted(taps[-2:], key=lambda tap: not tap.recommended)), output, gap=True)
+        print_rows(marked, _COLUMNS, output, gap=True)
+        print_key([Table(_COLUMNS, marked)], output)
     if correction.needs_sample:
         print_note(
             "With the mean subtracted, every tap is near 1. Choose a key without this correction.",
@@ -40,7 +46,8 @@ def print_taps(taps: Sequence[TapDispersion], correction: Correction, output: Fo
 def _advice(best: TapDispersion, other: TapDispersion) -> str:
     if not best.recommended or best.dispersion is None:
         return "No key is recommended: the last block's states are zero or all alike."
-    advice = f"As the kNN-LM key, use block {best.layer}'s {best.tap} tap ({_TAPS[best.tap]})."
+    tap = f"block {best.layer}'s {best.tap} tap ({_TAPS[best.tap]})"
+    advice = f"As the key of a kNN language model, use {tap}."
     noise = 2 * math.hypot(best.dispersion_stderr or 0, other.dispersion_stderr or 0)
     if best.dispersion - (other.dispersion or 0) < noise:
         advice += " Its lead is within two standard errors, so try both."
@@ -61,7 +68,7 @@ def plot_taps(
             if tap.recommended and tap.dispersion:
                 ring = {"facecolors": "none", "edgecolors": RED, "label": "recommended key"}
                 panel.scatter([tap.layer], [tap.dispersion], 160, **ring)  # type: ignore[arg-type]
-        panel.set_title("Dispersion across last tokens, ± one standard error")
+        panel.set_title("Dispersion across last tokens, with bars of one standard error")
         panel.set_ylim(bottom=0)
         label_layers(panel, "block")
         panel.legend()

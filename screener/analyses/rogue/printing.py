@@ -11,7 +11,8 @@ import numpy as np
 from screener.analyses.figures import BLUE, GREY, ORANGE, RED, label_layers, panels
 from screener.analyses.rogue.dimensions import FIRING_RATIO, REMOVED, TOP, RogueLayer
 from screener.core.choices import Correction, Format
-from screener.reports.tables import Column, print_json, print_note, print_rows
+from screener.core.text import listed
+from screener.reports.tables import Column, Table, print_json, print_key, print_note, print_rows
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -19,38 +20,49 @@ if TYPE_CHECKING:
 _SHOWN = 3  # Of the top dimensions, in a table or a plot.
 _MARKS = {"position_zero": "z", "punctuation": "p"}
 _R2_KEYS = [f"r2_without_top_{count}" for count in REMOVED]
-_COLUMNS = (
-    Column("layer", number="d"),
-    Column("expected_cosine", "cosine", ".3f"),
-    *(Column(f"top_{place}", f"top {place + 1}") for place in range(_SHOWN)),
-    *(Column(f"r2_without_top_{count}", f"r²−{count}", ".2f") for count in REMOVED),
-)
+_MEANINGS = {
+    "expected_cosine": "the mean cosine between two tokens' states. At 1, they all point one way.",
+    "top_0": (
+        "the dimension that adds most to the cosine, and its share. z and p mark one that is over "
+        f"{FIRING_RATIO:g} times its usual size on position zero or on punctuation."
+    ),
+    "r2_without_top_1": (
+        "how well the cosines agree with the full ones when the top dimension is left out, and so "
+        "on for 3 and 5. At 1, those dimensions decide nothing."
+    ),
+}
+_COLUMNS = [
+    Column(key, title, number, _MEANINGS.get(key, ""))
+    for key, title, number in (
+        ("layer", None, "d"),
+        ("expected_cosine", "cosine", ".3f"),
+        *((f"top_{place}", f"top {place + 1}", None) for place in range(_SHOWN)),
+        *((f"r2_without_top_{count}", f"r²−{count}", ".2f") for count in REMOVED),
+    )
+]
 _ABLATION_COLUMNS = (
     Column("layer", number="d"),
     *(Column(f"top_{place}", f"top {place + 1}", ".2g") for place in range(TOP)),
-    Column("median", "ordinary median", ".2g"),
+    Column("median", "ordinary median", ".2g", "of five other dimensions, drawn at random."),
     Column("most", "ordinary most", ".2g"),
-)
-_LEGEND = (
-    "Cosine is the expected one between two tokens, and each top dimension has its share. "
-    f"z and p mark one that is over {FIRING_RATIO:g} times its usual size on position zero or on "
-    "punctuation. r²−k is how much of the cosine's variance survives without the top k."
 )
 
 
 def print_rogues(layers: Sequence[RogueLayer], correction: Correction, output: Format) -> None:
+    print_note(_answer(layers, centered=correction.needs_sample), output, style="bold")
     if output is Format.JSON:
         print_json(list(map(asdict, layers)))
     elif output is Format.CSV:
         rows = [row for layer in layers for row in _dimension_rows(layer)]
         print_rows(rows, list(map(Column, rows[0])), output)
     else:
-        print_rows(list(map(_summary, layers)), _COLUMNS, output)
-        print_note(_LEGEND, output, gap=True)
+        tables = [Table(_COLUMNS, list(map(_summary, layers)))]
+        print_rows(tables[0].rows, _COLUMNS, output, gap=True)
         if layers[0].ablation:
-            title = "KL divergence of the predictions with one dimension zeroed, in nats"
-            print_note(title, output, style="bold", gap=True)
-            print_rows(list(map(_ablation_row, layers)), _ABLATION_COLUMNS, output)
+            tables.append(Table(_ABLATION_COLUMNS, list(map(_ablation_row, layers))))
+            title = "How far the predictions move with one dimension zeroed (KL divergence, nats)"
+            print_rows(tables[1].rows, _ABLATION_COLUMNS, output, title=title, gap=True)
+        print_key(tables, output)
     if correction.needs_sample:
         print_note(
             "With the mean subtracted, the expected cosine is near 0. So the shares are of the "
@@ -58,6 +70,25 @@ def print_rogues(layers: Sequence[RogueLayer], correction: Correction, output: F
             output,
             gap=True,
         )
+
+
+def _answer(layers: Sequence[RogueLayer], *, centered: bool) -> str:
+    def share(layer: RogueLayer) -> float:
+        return sum(top.share or 0 for top in layer.top_dimensions[:_SHOWN])
+
+    whole = "the states' squared length" if centered else "the mean cosine between tokens"
+    if not (ruled := [layer for layer in layers if share(layer) > 0.5]):
+        if any(layer.expected_cosine is None for layer in layers):
+            return "Not known: some layers' states are zero or not finite."
+        return f"No rogue dimensions: in no layer do {_SHOWN} of them make up most of {whole}."
+    # A large share of a cosine that is near 0 does not lower the dispersion.
+    worst = max(ruled, key=lambda at: share(at) * (1 if centered else at.expected_cosine or 0))
+    dimensions = listed([str(top.dimension) for top in worst.top_dimensions[:_SHOWN]])
+    others = f" A few dimensions do so in {len(ruled)} of the {len(layers)} layers."
+    return (
+        f"In layer {worst.layer}, dimensions {dimensions} make up most of {whole} "
+        f"({share(worst):.0%}).{others if len(ruled) > 1 else ''}"
+    )
 
 
 def _summary(layer: RogueLayer) -> dict[str, Any]:
