@@ -16,7 +16,7 @@ from screener.db.owners import OwnedRun, watch_owner
 from screener.db.runs import results, timeline
 from screener.db.runs.results import ResumePoint, Run, resume_candidates
 from screener.db.work.watched import SourceStatus
-from screener.judge.episodes import find_episodes
+from screener.judge.episodes import Episode, find_episodes
 from screener.judge.judgement import Finding, Result
 
 _MOST_PAST_INCIDENTS = 10
@@ -132,10 +132,25 @@ def _is_mild(trouble: Incident | Run) -> bool:
 
 
 def _of_runs(connection: Connection, runs: Sequence[Run]) -> list[Problem]:
-    """A checkpoint with no past is the whole story, and an org may have hundreds of them."""
-    alone = [run.latest_id for run in runs if run.checkpoints == 1 and not run.last_good]
-    told = {result.id: Problem.of_result(result) for result in results.load(connection, alone)}
-    return [*filter(None, (told.get(run.latest_id) or _of_run(connection, run) for run in runs))]
+    """Each run's latest problem, unless judging it again has just cleared that."""
+    # A checkpoint with no past is the whole story, and an org may have hundreds of them.
+    alone = {run for run in runs if run.checkpoints == 1 and not run.last_good}
+    episodes = {
+        run: episode
+        for run in runs
+        if run not in alone
+        for episode in find_episodes(timeline.load(connection, _owned(run)), Severity.WARNING)[-1:]
+    }
+    focus = {run: run.latest_id for run in alone} | {r: e.focus.id for r, e in episodes.items()}
+    # Loading many results at once costs little more than loading one.
+    loaded = {result.id: result for result in results.load(connection, [*focus.values()])}
+    return [
+        _of_episode(connection, run, episodes[run], loaded[focus[run]])
+        if run in episodes
+        else Problem.of_result(loaded[focus[run]])
+        for run in runs
+        if run in focus
+    ]
 
 
 def _of_source(connection: Connection, source: SourceStatus) -> Problem:
@@ -145,15 +160,14 @@ def _of_source(connection: Connection, source: SourceStatus) -> Problem:
     return Problem(snapshot, source.failing_since or connection.now)
 
 
-def _of_run(connection: Connection, run: Run) -> Problem | None:
-    """The run's latest problem, or None if judging it again has just cleared that."""
-    owned = OwnedRun(run.owner, run.run_key)
-    for episode in find_episodes(timeline.load(connection, owned), Severity.WARNING)[-1:]:
-        [focus] = results.load(connection, [episode.focus.id])
-        report = report_of(episode, _serious(focus))
-        good = resume_candidates(connection, owned, report.last_good)
-        return Problem(replace(_unnumbered(run.run, report), candidates=good), focus.screened_at)
-    return None
+def _of_episode(connection: Connection, run: Run, episode: Episode, focus: Result) -> Problem:
+    report = report_of(episode, _serious(focus))
+    good = resume_candidates(connection, _owned(run), report.last_good)
+    return Problem(replace(_unnumbered(run.run, report), candidates=good), focus.screened_at)
+
+
+def _owned(run: Run) -> OwnedRun:
+    return OwnedRun(run.owner, run.run_key)
 
 
 def _serious(result: Result) -> tuple[Finding, ...]:
