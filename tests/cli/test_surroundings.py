@@ -64,23 +64,28 @@ def test_someone_elses_database_is_left_alone(cli, table):
         assert connection.execute("SHOW TABLES").fetchall() == [(table,)]
 
 
-def history(*arguments, **options):
-    command = [sys.executable, "-m", "screener", "history", *arguments]
+def as_process(*arguments, **options):
+    command = [sys.executable, "-m", "screener", *map(str, arguments)]
     return subprocess.run(command, stderr=subprocess.PIPE, text=True, check=False, **options)
 
 
 @pytest.mark.slow
-def test_history_as_a_process_in_an_ascii_locale_and_into_a_closed_pipe(cli, run):
+def test_commands_as_processes_in_an_ascii_locale_and_into_a_closed_pipe(cli, run):
     cli("check", run, *QUICK)
-    shown = history(stdout=subprocess.PIPE, env=os.environ | {"PYTHONIOENCODING": "ascii"})
+    ascii_only = os.environ | {"PYTHONIOENCODING": "ascii"}
+    shown = as_process("history", stdout=subprocess.PIPE, env=ascii_only)
     assert (shown.returncode, shown.stderr, "checkpoint-5" in shown.stdout) == (0, "", True)
 
     reader, writer = os.pipe()
     os.close(reader)
     with os.fdopen(writer, "wb") as closed:
         for output in ("table", "csv"):
-            ended = history("--format", output, stdout=closed)
+            ended = as_process("history", "--format", output, stdout=closed)
             assert (ended.returncode, ended.stderr) == (141, "")
+        save = Path(run, "checkpoint-5")
+        for command in (["rank", run, *QUICK], ["diff", save, save, "--depth", "weights"]):
+            ended = as_process(*command, "--html", f"{command[0]}.html", stdout=closed)
+            assert (ended.returncode, Path(f"{command[0]}.html").exists()) == (141, True)
 
 
 @pytest.mark.slow

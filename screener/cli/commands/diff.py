@@ -42,8 +42,8 @@ def diff(
     log_to_stderr()
     found = api.diff(a, b, **with_config(settings))
     objections = found.objections(max_kl) if same else None
-    print_diff(found, objections, output)
     if html:
         page.write_page(html, render_diff(found, objections))
+    print_diff(found, objections, output)
     if objections:
         raise typer.Exit(ExitCode.FLAGGED)

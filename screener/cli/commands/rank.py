@@ -93,8 +93,8 @@ def rank(
         if settings["db"]:
             log.info("Stopped. Run it again to go on from what is stored.")
         raise
-    print_leaderboard(board, output)
-    if html:
+    if html:  # It goes first, because a closed pipe ends the command as it prints.
         page.write_page(html, page.render_leaderboard(board))
+    print_leaderboard(board, output)
     if all(standing.result.measurement.unreadable for standing in board.standings):
         raise typer.Exit(ExitCode.UNREADABLE)
