@@ -110,8 +110,9 @@ def _rules() -> Iterator[str]:
     rows = []
     for name, value in sorted(policy.params.items()):
         users = (rule for rule in policy.rules if ("params", name) in rule.names)
-        rows.append((f"`{name}`", f"{value:g}", ", ".join(f"`{rule.name}`" for rule in users)))
-    yield _table(["Param", "Default", "Used by"], rows)
+        used_by = ", ".join(f"`{rule.name}`" for rule in users)
+        rows.append((f"`{name}`", f"{value:g}", policy.meanings[name], used_by))
+    yield _table(["Param", "Default", "Meaning", "Used by"], rows)
 
 
 def _rule(rule: Rule) -> list[str]:

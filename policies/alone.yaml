@@ -28,6 +28,21 @@ params:
   # 1 means that all tokens take the same experts. Healthy pilot runs kept 1.7 once they used context.
   min_expert_variety: 1.25
 
+meanings:
+  min_context_gain: The least that context must help any model to predict text, in nats a token.
+  mature_context_gain: The least that context must help a long-trained model, in nats a token.
+  mature_word_likeness: The `word_likeness` from which a model counts as long trained.
+  max_overconfidence: How far the loss may exceed the entropy of the model's predictions, in nats.
+  worldly_parameters: The number of parameters from which a model is expected to know English.
+  absurd_overconfidence: The overconfidence from which even a small model is judged, in nats.
+  collapsed_dispersion: The hidden dispersion under which a model's states count as all alike.
+  collapsed_context_gain: The gain from context that clears a model whose states are alike, in nats.
+  early_steps: How many steps of pretraining may pass before a model must use its context.
+  weak_context_gain: The gain from context under which a model has hardly learnt to use it, in nats.
+  young_overconfidence: How far a young model's loss may lie from its entropy, in nats.
+  collapsed_loss_rise: The rise in the trainer's loss that marks a weak model as collapsed.
+  min_expert_variety: The `expert_variety` under which a router has collapsed.
+
 define:
   should_know_the_text: >-
     now.prior_gain > 0 OR now.parameters > params.worldly_parameters

@@ -21,6 +21,17 @@ params:
   # Of an ability's best score, beyond its noise. docs/exam.md has what sound tunes lost.
   max_ability_fall: 0.3
 
+meanings:
+  max_negative_norm_share: The largest share of the norms' weights that may be negative.
+  max_faint_share: The largest share of input rows that may be faint, beyond the base's share.
+  max_slice_correlation: How alike a matrix's slices may be, beyond what they are in the base.
+  blame_ratio: The multiple of its best loss from which a drastic change is blamed for it.
+  ruin_ratio: The multiple of its best loss from which any change of settings is blamed for it.
+  rounding: The share by which a loss may move and still count as unchanged.
+  drastic_change: The relative change from which a tensor counts as replaced rather than tuned.
+  restart_ratio: A run has restarted if its distance from its base falls to this share of what it was.
+  max_ability_fall: The share of its best score that an ability may lose. Four abilities scale this bar, as `ability_fall` says.
+
 define:
   prose_hurt: worse(best.bits_per_byte_prose, params.blame_ratio)
   prose_ruined: worse(best.bits_per_byte_prose, params.ruin_ratio)

@@ -29,6 +29,21 @@ params:
   # Of runs of four tokens. A model that had one answer left shared 0.32 across questions.
   max_alike_share: 0.25
 
+meanings:
+  min_end_probability: The least chance of stopping after a whole answer that counts as ending the turn.
+  hopeless_end_probability: The chance of stopping under which a preference or RL tune has run away.
+  learnt_turn_opening: The chance of foreseeing an answer's header from which a model counts as tuned to chat.
+  max_repeated_share: The largest share of an answer that may repeat its own earlier words.
+  max_repeat_probability: The largest chance of wrongly using a token again.
+  max_empty_probability: The largest chance of ending the turn with no answer.
+  entropy_ratio: The share of its earlier entropy under which a model has lost its variety.
+  suspect_entropy_ratio: The share of the rollouts' first entropy under which sample answers are generated.
+  max_clipped_share: The largest share of rollouts that may be cut off at the length limit.
+  min_rollout_entropy: The entropy under which a policy's rollouts count as alike, in nats a token.
+  answer_loss_ratio: The multiple of its best that the loss on good answers may reach.
+  suspect_loss_ratio: The multiple of its best chat loss from which a preference or RL tune is made to answer.
+  max_alike_share: The largest share of their wording that answers to different questions may have in common.
+
 define:
   preference_tune: now.trainer_margin IS NOT NULL
   rl_tune: now.trainer_reward IS NOT NULL

@@ -50,6 +50,35 @@ params:
   epsilon_change: 0.10
   capacity_drop_log10: 1.0
 
+meanings:
+  collapse_ratio: The share of its peak under which hidden dispersion has collapsed.
+  collapse_loss_ratio: The multiple of its best that the prose loss must also pass in a collapse.
+  growth_ratio: The factor by which the weights' norm may grow from one save to the next.
+  regression_ratio: The multiple of its best from which a loss gets a warning.
+  slip_ratio: The multiple of its recent level from which the prose loss gets a warning.
+  degradation_ratio: The multiple of its best from which the prose loss is critical.
+  forgetting_allowance: The multiple of its best that the prose loss may reach with only a notice, while the tune gains at its task.
+  forgetting_limit: The multiple of its best that the prose loss may reach with only a warning, while another domain holds.
+  domain_slack: The multiple of its best within which a domain's loss counts as holding.
+  adaptation_target: The share of the base's loss on its task that a finished tune must have gained.
+  headroom_share: A tune stopped too soon if more of its update would add this share of its gain.
+  ample_gain: The gain in the trainer's log from which the built-in text no longer says whether the tune went far enough.
+  max_overshoot: The share of its loss that a smaller update may save, before the tune has gone too far.
+  max_layer_departure: The `layer_departure` from which a layer counts as unstable.
+  max_head_growth: The `head_growth` from which the output head counts as growing too fast.
+  max_script_drift: How far the rows of one script's tokens may drift, as a share of their size.
+  script_drift_ratio: How many times as far as the rows of Latin words a script's rows must also have drifted.
+  least_movement: The relative distance from its base under which a tune may have learnt too little.
+  shrink_ratio: The share of the previous save's norm under which the weights count as shrinking.
+  shrink_from_peak_ratio: The share of their peak norm under which the weights count as shrinking.
+  update_spike_ratio: The multiple of their earlier pace at which the weights' movement is a spike.
+  added_rows_ratio: Added tokens are untrained if their rows turn by only this share of what the others do.
+  twin_rows_apart: Added tokens are untrained if their rows lie closer together than this.
+  added_spread_ratio: Added tokens are untrained if under this share of their rows' turning sets them apart.
+  gap_target: The share by which a finished tune's dispersion gap should exceed its base's.
+  epsilon_change: The share by which ε may move from one save to the next.
+  capacity_drop_log10: The powers of ten by which capacity may fall from one save to the next.
+
 define:
   states_collapsed: >-
     now.hidden_dispersion < params.collapse_ratio * peak.hidden_dispersion

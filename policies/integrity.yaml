@@ -15,6 +15,14 @@ params:
   min_overrun_probability: 0.001
   overrun_ratio: 0.25
 
+meanings:
+  spare_tokens: How many tokens may lack a row in the embeddings.
+  max_zero_share: The largest share of the embeddings' or the head's rows that may be zero.
+  min_residual_share: The head has collapsed if `output_residual_share` is under this.
+  min_distinct_share: The head has collapsed if `output_distinct_share` is under this.
+  min_overrun_probability: The chance of writing on past the end of a turn that is too small to matter.
+  overrun_ratio: How large the chance of writing on past a turn may be, as a share of the chance of stopping.
+
 ladders:
   loading: [[undeclared_quantization, ungathered, config_mismatch, wrapper_prefix, head_missing], unloadable]
   idle_tokens: [idle_chat_template, untrained_tokens]

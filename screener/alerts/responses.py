@@ -3,6 +3,7 @@
 import glob
 from dataclasses import replace
 from datetime import timedelta
+from functools import cache
 
 from screener.core.errors import UsageError
 from screener.db.alerts import incidents, silences
@@ -11,21 +12,29 @@ from screener.db.alerts.silences import Silence
 from screener.db.database import Connection
 from screener.db.runs import judgements
 from screener.db.runs.reading import read
-
-WHAT_ACCEPTING_CLEARS = (
-    "That clears a change from earlier saves. A fault that shows in the model alone stays open."
-)
+from screener.judge.fold import Criteria, judge_run
+from screener.judge.rules.policy import load_policy
 
 
 def can_accept(connection: Connection, incident: Incident) -> bool:
-    """Accepting moves the baselines, so it cannot cure a finding that rests on none."""
+    """Accepting moves the baselines, so it cannot cure a finding that stands without them."""
     if not (incident.is_open and incident.extent.focus):
         return False
-    relative = {name for e in read(connection, [incident.extent.focus]) for name in e.derived}
-    return all(
-        any(each.baseline or each.metric in relative for each in finding.comparisons)
-        for finding in incident.report.findings
-    )
+    findings = incident.report.findings
+    for entry in read(connection, [incident.extent.focus]):
+        if all(
+            any(c.baseline or c.metric in entry.derived for c in f.comparisons) for f in findings
+        ):
+            # A rule may look at the base, and yet fire on the model alone.
+            [alone] = judge_run([entry.measurement], _default_criteria())
+            return {each.rule for each in alone.findings}.isdisjoint(f.rule for f in findings)
+    return False
+
+
+@cache
+def _default_criteria() -> Criteria:
+    """The store does not keep the owner's own policy, which nearly always extends this one."""
+    return Criteria(load_policy())
 
 
 def accept(connection: Connection, incident: Incident, *, accepted: bool) -> None:

@@ -98,7 +98,10 @@ def print_status(status: Status, output: Format) -> None:
     ]
     _print_list("Open incidents", incidents, output)
     if not incidents:
-        print_note("No open incidents.", output, gap=True)
+        caveat = (
+            "" if status.sources else " Nothing is watched. See `screener history` for results."
+        )
+        print_note(f"No open incidents.{caveat}", output, gap=True)
 
 
 def _source_row(source: SourceStatus) -> dict[str, Any]:

@@ -151,7 +151,7 @@ class Recommendation:
 
     def _why_this_metric(self, default: str) -> str:
         if self.metric in trainer.NAMES:
-            return f"The trainer's own evaluation says more about the task than {default} does."
+            return f"That is the trainer's own measure of the task, so it takes the place of {default}."
         return f"The run does not improve {default}, so it goes by the text that gained most."
 
     def _against_base(self) -> str:
@@ -159,7 +159,7 @@ class Recommendation:
             return "There is no base to compare it with. Screen the run with --base."
         if not self.changes:
             return f"Its base, {self.base}, was not measured alike."
-        return f"Its base is {self.base}."
+        return f"It is compared with its base, {self.base}."
 
 
 def _is_much_worse(score: Score) -> bool:

@@ -16,6 +16,7 @@ class Axis:
     high: float
     ticks: tuple[float, ...]
     logarithmic: bool = False
+    percent: bool = False
 
     def place(
         self, values: Sequence[float], start: float, end: float, digits: int = 1
@@ -30,6 +31,8 @@ class Axis:
 
     def label(self, tick: float) -> str:
         """A label that is short enough to fit between its neighbours, such as 4096, 150k or 15M."""
+        if self.percent:
+            return f"{100 * tick:g}%"
         for unit, suffix in _UNITS:
             if max(abs(self.low), abs(self.high)) >= 10 * unit and tick and not self.logarithmic:
                 return f"{tick / unit:g}{suffix}"

@@ -3,7 +3,7 @@
 import csv
 import math
 from collections.abc import Iterator, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from datetime import datetime
 from fnmatch import fnmatchcase
 from importlib.resources import files
@@ -21,7 +21,7 @@ from screener.measure.metrics import catalog, derived
 from screener.measure.metrics.layers import FALLING, PROFILE
 from screener.ranking.metrics import LOSS
 from screener.reports.axes import Axis, doubling_axis, linear_axis, tenfold_axis
-from screener.reports.columns import has_changed
+from screener.reports.columns import has_changed, is_share
 
 
 @dataclass(frozen=True)
@@ -128,6 +128,7 @@ def trends(
         ]
         bases = [] if curve.base is None or name.startswith("trainer_") else [curve.base]
         y_axis = linear_axis([min(values), max(values), *bases], least_span=_LEAST_TREND_SPAN)
+        y_axis = replace(y_axis, percent=is_share(name))
         level = [Mark(base, "base", "base") for base in bases]
         charts.append(Chart(name, x_label, x_axis, y_axis, points, True, marks, level))
     return charts

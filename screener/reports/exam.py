@@ -28,10 +28,15 @@ _SCORES = "A percentage is the model's chance of being right, so higher is bette
 _LOSSES = "A loss is in bits per byte, and lower is better."
 _ALONE = "± is the 95% interval of the score."
 _COMPARED = (
-    "A change is in percentage points, and ± is its 95% interval. Noise means that the change is "
-    "under two points, or cannot be told from chance."
+    "Both are scored on the items that they share. A change is in percentage points, and ± is its "
+    "95% interval. Noise means that the change is under two points, or cannot be told from chance."
 )
-GRID_KEY = f"{_SCORES} ✓ is better and ✗ is worse than its baseline, by more than the noise."
+_CHANGED = "Changed means that it is real but no gain, as when a model refuses every request."
+_GRID_MARKS = MARKS | {"changed": "~"}
+GRID_KEY = (
+    f"{_SCORES} ✓ is better and ✗ is worse than its baseline, by more than the noise, on the items "
+    "that they share. ~ is a real change that is no gain."
+)
 
 
 @dataclass(frozen=True)
@@ -51,6 +56,8 @@ class ExamView:
         """The user's own task comes first."""
         card = self.card
         rows = [row for score in card.scores for row in _rows(score)]
+        if card.baseline:  # Then ± is of the change, which a score with no baseline lacks.
+            rows = [row if row["change"] else {**row, "margin": None} for row in rows]
         columns = [
             Column("title", "task and abilities" if card.task else "ability"),
             Column("before", self.before, ""),
@@ -64,7 +71,8 @@ class ExamView:
     @property
     def key(self) -> str:
         losses = [_LOSSES for score in self.card.task[:1] if score.unit == "bits per byte"]
-        return " ".join([_SCORES, *losses, _COMPARED if self.card.baseline else _ALONE])
+        changed = {_CHANGED for score in self.card.scores if score.outcome == "changed"}
+        return " ".join([_SCORES, *losses, _COMPARED if self.card.baseline else _ALONE, *changed])
 
     @property
     def meanings(self) -> dict[str, str]:
@@ -135,7 +143,7 @@ def by_metric(cards: Sequence[Scorecard]) -> dict[str, list[Score | None]]:
 
 def marked(score: Score | None) -> str:
     """A score in a grid, such as "✓ 58%"."""
-    shown = (MARKS.get(score.outcome or ""), score.show(score.value)) if score else ("–",)
+    shown = (_GRID_MARKS.get(score.outcome or ""), score.show(score.value)) if score else ("–",)
     return " ".join(filter(None, shown))
 
 
@@ -148,7 +156,9 @@ def side_by_side(cards: Mapping[str, Scorecard], baseline: str = "base") -> Tabl
     is_shared = len({card.baseline for card in cards.values()}) == 1
     rows: list[Row] = []
     for scores in by_metric([*cards.values()]).values():
-        compared = next((each for each in scores if each and each.outcome and is_shared), None)
+        # A closer look adds items, so the baseline is shown as the largest change saw it.
+        paired = (each for each in scores if each and each.outcome and is_shared)
+        compared = max(paired, key=lambda each: abs(each.change or 0), default=None)
         rows.append(
             {
                 "title": title_of(scores),

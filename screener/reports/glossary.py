@@ -58,7 +58,12 @@ def _definitions(name: str, policy: Policy) -> Iterator[Row]:
     if name in policy.definitions:
         yield {"condition": name, "when": _one_line(policy.definitions[name])}
     if name in policy.params:
-        yield {"param": name, "value": policy.params[name], "read_by": ", ".join(users)}
+        yield {
+            "param": name,
+            "value": policy.params[name],
+            "meaning": policy.meanings.get(name),
+            "read_by": ", ".join(users),
+        }
 
 
 def _read_by(rule: Rule) -> list[str]:
@@ -67,18 +72,18 @@ def _read_by(rule: Rule) -> list[str]:
 
 def _rule(rule: Rule, policy: Policy) -> Row:
     names = _read_by(rule)
-    metrics = filter(None, map(catalog.lookup, names))
+    metrics = {name: catalog.lookup(name) or derived.METRICS.get(name) for name in names}
     return {
         "rule": rule.name,
         "severity": rule.severity.value,
-        "says": without_values(rule.message),
+        "says": re.sub(r"\{\w+\.(\w+).*?\}", r"<\1>", rule.message),
         "causes": without_values(rule.causes, ""),
         "advice": rule.advice,
         "when": _one_line(rule.when),
         "where": "; ".join(f"{k} is {_one_line(v)}" for k, v in rule.condition.uses.items()),
         **{key: ", ".join(getattr(rule, key)) for key in ("unless", "softened_by", "explained_by")},
         "params": ", ".join(f"{n} = {policy.params[n]:g}" for n in names if n in policy.params),
-        "metrics": "; ".join(f"{metric.name} ({metric.meaning})" for metric in metrics),
+        "metrics": "; ".join(f"{name} ({each.meaning})" for name, each in metrics.items() if each),
     }
 
 

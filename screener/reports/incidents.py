@@ -4,7 +4,6 @@ import math
 from collections.abc import Sequence
 
 from screener.alerts.receivers.webhook import incident_json
-from screener.alerts.responses import WHAT_ACCEPTING_CLEARS
 from screener.alerts.wording import stopped_too_soon
 from screener.core.choices import Format
 from screener.core.text import printable
@@ -24,6 +23,7 @@ from screener.reports.tables import (
     print_section,
 )
 
+_NONE = "No incidents. Only `watch` opens them, and `screener history` shows every verdict."
 _ID = Column("id", number="d")
 _BRIEF = [_ID, *map(Column, ("opened", "state", "severity", "subject", "delivery"))]
 _FULL = [
@@ -59,7 +59,7 @@ def print_incidents(rows: Sequence[Row], backlog: Sequence[Backlog], output: For
                 _print_open(row)
         print_note("`screener alerts ID` shows the details of one.", output, style="dim", gap=True)
     if not rows:
-        print_note("No incidents.", output)
+        print_note(_NONE, output)
     for entry in backlog:
         where = entry.destination or "`screener watch`"
         note = f"Messages waiting for {where}: {entry.waiting:,}. {entry.error or ''}"
@@ -90,7 +90,9 @@ def print_incident_detail(detail: IncidentDetail, output: Format) -> None:
 
 
 def _in_brief(row: Row) -> Row:
-    state = "accepted" if row["accepted"] and row["state"] != "open" else row["state"]
+    state = row["state"]
+    if row["accepted"]:
+        state = "open, accepted" if state == "open" else "accepted"
     state = "ended" if row["deleted"] or row["unwatched"] else state
     return {**row, "opened": row["opened_at"][:10], "state": state}
 
@@ -117,7 +119,7 @@ def _print_summary(detail: IncidentDetail, output: Format) -> None:
     print_note(title, output, style=incident.severity.replace("notice", "bold"))
     state = f"Incident {incident.id}, {detail.state}. Opened {problem.since:%Y-%m-%d %H:%M} UTC."
     if incident.is_open and incident.report.accepted:
-        state += f" It was accepted. {WHAT_ACCEPTING_CLEARS}"
+        state += " It was accepted, and ends when the daemon finds nothing else wrong."
     if problem.silenced_until:
         state += f" Silenced until {problem.silenced_until:%Y-%m-%d %H:%M} UTC."
     print_note(state, output, style="dim")
@@ -127,8 +129,10 @@ def _print_summary(detail: IncidentDetail, output: Format) -> None:
 
 
 def _print_evidence(detail: IncidentDetail, output: Format) -> None:
-    if rows := [_curve(detail, chart) for chart in detail.curves[:_MOST_CURVES]]:
+    if curves := detail.curves[:_MOST_CURVES]:
+        rows = [_curve(detail, chart) for chart in curves]
         print_rows(rows, Table(_CURVES, rows).filled().columns, output, gap=True)
+        print_notes((f"{chart.title}: {chart.meaning}." for chart in curves), output, style="dim")
     for checkpoint, answers in detail.unpaired_answers:
         print_section(f"How {checkpoint} answers", answers.splitlines(), output)
     if diff := detail.diff:

@@ -10,13 +10,13 @@ from screener.core.choices import Format
 from screener.core.depth import Depth
 from screener.core.text import listed, name_some
 from screener.core.verdicts import Severity, Verdict
-from screener.judge.judgement import Result
+from screener.judge.judgement import Finding, Result
 from screener.judge.summary import verdict_in_words, was_run, what_was_tested
 from screener.measure.metrics import abilities, catalog
 from screener.measure.metrics.chat import NO_TEMPLATE
 from screener.ranking.metrics import LOSS, by_run
 from screener.reports import exam
-from screener.reports.columns import metric_columns, result_row, shown_verdict
+from screener.reports.columns import WORST_FIRST, metric_columns, result_row, shown_verdict
 from screener.reports.line import print_line
 from screener.reports.tables import (
     Column,
@@ -77,10 +77,10 @@ def print_results(results: Sequence[Result], output: Format, domain: str | None 
     print_notes(unchecked_notes(results, rules=True), output, style="dim")
 
 
-def in_a_sentence(results: Sequence[Result]) -> str:
+def in_a_sentence(results: Sequence[Result], whole: str = "{:,} checkpoints") -> str:
     counts = Counter(map(shown_verdict, results))
     parts = [f"{n:,} {words[n > 1]}" for state, words in _STATES.items() if (n := counts[state])]
-    return f"Of {len(results):,} checkpoints, {listed(parts)}."
+    return f"Of {whole.format(len(results))}, {listed(parts)}."
 
 
 def _table(results: Sequence[Result], domain: str | None) -> Table:
@@ -132,7 +132,11 @@ def print_history(
     # A save that was also screened less deeply would otherwise be shown twice.
     probed = {_save_of(result) for result in results if was_run(result)}
     shown = (result for result in results if was_run(result) or _save_of(result) not in probed)
-    for run in by_run(shown).values():
+    runs = sorted(by_run(shown).values(), key=lambda run: WORST_FIRST.index(shown_verdict(run[-1])))
+    if len(runs) > 1:
+        answer = in_a_sentence([run[-1] for run in runs], "the latest saves of {:,} runs")
+        print_note(answer, output, style="bold")
+    for run in runs:
         names = [_name_in_history(result, fates.get(result.id)) for result in run]
         columns, cells = _table(run, domain)
         rows = [
@@ -144,13 +148,17 @@ def print_history(
         print_section(run[-1].run, [f"{names[-1]}: {verdict_in_words(run[-1])}"], output)
         print_rows(rows, tables[-1].columns, output, gap=True)
         findings = (
-            f"{name}: {' '.join(f'{each.headline} ({each.rule}).' for each in result.findings)}"
+            f"{name}: {' '.join(map(_in_brief, result.findings))}"
             for result, name in zip(run, names, strict=True)
             if result.findings
         )
         print_notes(findings, output)
         exam.print_by_step(run, output)
     print_key(tables, output)
+
+
+def _in_brief(finding: Finding) -> str:
+    return f"{finding.headline} ({finding.severity}, {finding.rule})."
 
 
 def _save_of(result: Result) -> tuple[str, str, Verdict]:

@@ -23,13 +23,15 @@ Line = Sequence[str]
 MARKS = {"gained": "✓", "lost": "✗"}
 MARKS_KEY = (
     "better or worse than the base, or else than an earlier save, by more than the noise. "
-    "A loss with no mark has not clearly changed."
+    "The trainer's own figures are never marked."
 )
 
 _STYLES = {"ok": "green", "warning": "yellow", "critical": "bold red", "unreadable": "magenta"}
 _STYLES |= {"passes": _STYLES["ok"], "fails": _STYLES["critical"]}
 _MARK_STYLES = {"✓": "green", "✗": "red"}
 _GUTTER = 2
+# Past this many widths of the screen, even narrow columns would be cut into syllables.
+_NARROWEST, _WORTH_WRAPPING = 12, 1.5
 _FORMULA_STARTS = ("=", "+", "-", "@")
 _MARKDOWN_SYNTAX = re.compile(r"[\\`*\[\]<>|~&$@]|(?<![^\W_])_|_(?![^\W_])|:(?=//)|(?<=www)\.")
 
@@ -187,6 +189,11 @@ def _print_table(console: Console, columns: Sequence[Column], lines: list[list[s
         _show(console, *_draw(columns, lines))
         return
 
+    least = [min(width, _NARROWEST) + _GUTTER for width in _widths(lines)]
+    if sum(least) > _WORTH_WRAPPING * console.width:
+        _print_records(console, lines)
+        return
+
     # Wrap the headings and the widest column, unless that would split a word of a name.
     tall, cells = [heading.replace(" ", "\n", 1) for heading in lines[0]], lines[1:]
     widths = _widths([tall, *cells])
@@ -200,6 +207,17 @@ def _print_table(console: Console, columns: Sequence[Column], lines: list[list[s
     for line, cell in zip(cells, broken, strict=True):
         line[widest] = cell
     console.print(_wrapping_table(columns, tall, cells))
+
+
+def _print_records(console: Console, lines: Sequence[Line]) -> None:
+    """For a table with too many columns, each cell gets a line, after its heading."""
+    headings, *rows = lines
+    width = max(map(len, headings)) + _GUTTER
+    for number, row in enumerate(rows):
+        if number:
+            console.line()
+        pairs = zip(headings, row, strict=True)
+        _show(console, *(Text(heading.ljust(width)) + _styled(cell) for heading, cell in pairs))
 
 
 def _draw(

@@ -85,6 +85,18 @@ def test_exit_codes_and_one_bad_target_stops_nothing(cli, model, broken, targets
     assert [result["checkpoint"] for result in outcome.json] == targets
 
 
+def test_a_model_that_could_not_be_run_has_not_passed(cli, tmp_path):
+    mute = save(trained_llama(), tmp_path / "mute", tokenizer=False)
+    assert cli("check", mute).code == 3
+    assert cli("check", mute, "--fail-on", "warning").code == 1
+    assert cli("check", mute, "--depth", "weights").code == 0
+
+
+def test_an_empty_list_of_incidents_does_not_pass_for_health(cli, broken):
+    cli("check", broken, *QUICK)
+    assert all("`screener history`" in cli(command).out for command in ("alerts", "status"))
+
+
 def test_fail_on_warning_widens_the_exit_code(cli, model, tmp_path):
     rule = "rules: [{name: wide, severity: warning, when: now.width > 8, message: Wide.}]"
     (tmp_path / "policy.yaml").write_text(rule)

@@ -103,6 +103,18 @@ def test_a_fault_can_be_silenced_but_not_accepted(cli, measurer, slack, monkeypa
     assert cli("alerts", "--format", "json").json[0]["silenced_until"]
 
 
+def test_a_fault_whose_rule_also_looks_at_a_baseline_cannot_be_accepted(cli, measurer):
+    when = "now.nonfinite_values > 0 AND coalesce(now.width = previous.width, true)"
+    Path("mine.yaml").write_text(f"rules: [{{name: nonfinite_weights, when: '{when}'}}]")
+    write_config({"dir": "runs", "policy": "mine.yaml"})
+    write_checkpoint(RUN, 10, age=60)
+    write_checkpoint(RUN, 20, nan=True)
+    cli("watch", "--once")
+    assert '"previous"' in query("SELECT comparisons FROM findings")[0][0]
+    assert "--accept" not in cli("alerts", 1).out
+    assert "cannot be accepted" in cli("alerts", 1, "--accept").err
+
+
 @pytest.mark.parametrize("url", ["lab.test", "https://me:pw@lab.test", "https://lab.test/a|b>"])
 def test_a_page_url_that_cannot_be_linked_to_is_refused(url):
     write_config(page_url=url)

@@ -19,7 +19,7 @@ def test_the_best_step_comes_with_its_ties_and_what_it_gained_and_lost():
     assert recommend(run, BASE, PROSE).sentences == [
         "Ship checkpoint-20: among the sound checkpoints of sft, it has the best prose loss.",
         "Within the noise of it: checkpoint-30.",
-        "Its base is base/checkpoint-0.",
+        "It is compared with its base, base/checkpoint-0.",
         "Gained: prose loss -10.0% ±0.0%.",
         "Lost: code loss +4.0% ±0.0%.",
         "Not clearly changed: math loss +0.1% ±0.0%.",

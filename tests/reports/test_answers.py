@@ -24,7 +24,9 @@ from screener.diffing.stored import stored_diff
 from screener.judge.judgement import Finding
 from screener.judge.rules.messages import for_objective
 from screener.judge.rules.policy import load_policy
+from screener.judge.scorecard import SHARE, Score, Scorecard
 from screener.reports.diff import answer_of
+from screener.reports.exam import side_by_side
 from screener.reports.page import render_store
 from screener.reports.results import print_history
 from tests.ranking.losses import probed
@@ -68,6 +70,26 @@ def test_a_diff_shows_the_templates_lines_and_prints_its_heat_map(cli, visit):
     adjust = "cell => getComputedStyle(cell).printColorAdjust"
     assert page.locator(".cell").first.evaluate(adjust) == "exact"
     page.emulate_media(media="screen")
+
+
+def test_the_history_of_several_runs_leads_with_a_count_and_then_the_worst(capsys):
+    runs = [probed(1, run="fine", prose=1), probed(1, run="hot", prose=3, verdict=Verdict.CRITICAL)]
+    print_history(runs, {}, Format.TABLE)
+    answer, _, first, *_ = capsys.readouterr().out.splitlines()
+    assert answer == "Of the latest saves of 2 runs, 1 is broken and 1 shows no fault."
+    assert first == "hot"
+
+
+def test_a_grid_shows_the_baseline_that_the_largest_change_was_measured_from():
+    def card(before, after, outcome):
+        score = Score(
+            "ability_recall", "recall", after, 0.04, SHARE, before, after - before, outcome
+        )
+        return Scorecard("base", abilities=(score,))
+
+    cards = {"a": card(0.74, 0.73, "unchanged"), "b": card(0.68, 0.55, "lost")}
+    [row] = side_by_side(cards | {"c": card(0.74, 0.8, "changed")}).rows
+    assert [*row.values()] == ["recall", "68%", "73%", "✗ 55%", "~ 80%"]
 
 
 def test_history_shows_the_columns_that_changed_and_marks_real_changes(capsys):

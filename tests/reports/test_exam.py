@@ -33,6 +33,8 @@ def test_each_interface_names_what_was_lost(cli, monkeypatch):
     for page in ("diff.html", "report.html"):
         assert LOST.search(Path(page).read_text(encoding="utf-8"))
 
+    assert re.search(r">[\d.]+%</text>", Path("report.html").read_text(encoding="utf-8"))
+
     exam = cli("history", "runs/sft", "--format", "json").json[-1]["exam"]
     prose = exam["abilities"][0]
     assert (exam["baseline"], prose["metric"], prose["outcome"]) == (

@@ -26,6 +26,15 @@ def test_a_path_is_broken_between_its_parts(capsys):
     assert [line.split()[0] for line in lines[2:]] == ["experiments/math-sft/", "checkpoint-1000"]
 
 
+def test_a_row_that_is_far_too_wide_is_printed_as_a_record(capsys):
+    columns = [Column(f"column_number_{number}") for number in range(10)]
+    lines = printed(capsys, "runs/sft", Format.TABLE, columns)
+    assert [line.split() for line in lines[:2]] == [
+        ["checkpoint", "runs/sft"],
+        ["column_number_0", "1.5"],
+    ]
+
+
 def test_names_stay_text(capsys):
     assert printed(capsys, "[red]\x1b[2J", Format.TABLE)[-1] == r"[red]\x1b[2J"
     assert list(csv.reader(printed(capsys, "=SUM(1,2)", Format.CSV)))[-1] == ["'=SUM(1,2)"]

@@ -37,7 +37,7 @@ _COLUMNS = [
         ("layer", None, "d"),
         ("expected_cosine", "cosine", ".3f"),
         *((f"top_{place}", f"top {place + 1}", None) for place in range(_SHOWN)),
-        *((f"r2_without_top_{count}", f"r²−{count}", ".2f") for count in REMOVED),
+        *((f"r2_without_top_{count}", f"r²({count})", ".2f") for count in REMOVED),
     )
 ]
 _ABLATION_COLUMNS = (
@@ -84,10 +84,11 @@ def _answer(layers: Sequence[RogueLayer], *, centered: bool) -> str:
     # A large share of a cosine that is near 0 does not lower the dispersion.
     worst = max(ruled, key=lambda at: share(at) * (1 if centered else at.expected_cosine or 0))
     dimensions = listed([str(top.dimension) for top in worst.top_dimensions[:_SHOWN]])
+    effect = "" if centered else ", which lowers its dispersion"
     others = f" A few dimensions do so in {len(ruled)} of the {len(layers)} layers."
     return (
         f"In layer {worst.layer}, dimensions {dimensions} make up most of {whole} "
-        f"({share(worst):.0%}).{others if len(ruled) > 1 else ''}"
+        f"({share(worst):.0%}){effect}.{others if len(ruled) > 1 else ''}"
     )
 
 

@@ -109,7 +109,6 @@ def _respond(
             is_running = database.path and daemon_is_running(database.path)
             notes += [
                 f"Incident {number} is {done}: {report.findings[0].headline}.",
-                *([responses.WHAT_ACCEPTING_CLEARS] if accept else []),
                 f"The daemon judges the run again from {report.first_bad}, "
                 + ("shortly." if is_running else "when it next starts."),
             ]

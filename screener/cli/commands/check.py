@@ -34,9 +34,10 @@ def check(
 ) -> None:
     """Screen and judge checkpoints.
 
-    Exit code: 0 fine, 1 critical, 2 wrong usage, 3 unreadable.
+    Exit code: 0 fine, 1 critical, 2 wrong usage, 3 could not be read or run.
     """
     from screener.cli.setup import log_to_stderr, with_config
+    from screener.measure.metrics.forward import FAILURES
     from screener.reports.results import print_results
     from screener.screening.one_off import open_one_off
 
@@ -50,5 +51,7 @@ def check(
     verdicts = {result.verdict.value for result in results}
     if verdicts & {FailOn.CRITICAL.value, fail_on.value}:
         raise typer.Exit(ExitCode.FLAGGED)
-    if "unreadable" in verdicts:
+    # Most critical faults need the forward pass, so without it a model has not passed.
+    grounds = {c.metric for result in results for f in result.findings for c in f.comparisons}
+    if "unreadable" in verdicts or not grounds.isdisjoint(FAILURES):
         raise typer.Exit(ExitCode.UNREADABLE)

@@ -40,6 +40,7 @@ class _Pack(Section):
     extends: Texts = ()
     domains: Names = ()
     params: dict[str, FiniteFloat] = Field(default_factory=dict)
+    meanings: dict[str, str] = Field(default_factory=dict)
     define: dict[str, _Expression] = Field(default_factory=dict, max_length=MAX_RULES)
     ladders: dict[str, list[Names]] = Field(default_factory=dict, max_length=MAX_RULES)
     rules: list[dict[str, Any]] = Field(default_factory=list, max_length=MAX_RULES)

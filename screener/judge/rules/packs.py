@@ -46,6 +46,7 @@ class Layers:
 
     rules: dict[str, dict[str, Any]] = field(default_factory=dict)
     params: dict[str, float] = field(default_factory=dict)
+    meanings: dict[str, str] = field(default_factory=dict)
     define: dict[str, str] = field(default_factory=dict)
     ladders: dict[str, Ladder] = field(default_factory=dict)
     domains: list[str] = field(default_factory=list)
@@ -73,7 +74,7 @@ class Layers:
             self.add(parent, (*extended_by, real))
         self._added.add(real)
         self.domains += pack.get("domains", ())
-        for section in ("params", "define", "ladders"):
+        for section in _TYPES:
             for name, value in pack.get(section, {}).items():
                 getattr(self, section)[name.lower()] = _TYPES[section](value)
                 self.set_in.setdefault((section, name.lower()), []).append(path)
@@ -102,7 +103,7 @@ def _ladder(rungs: list[Any]) -> Ladder:
     return [[rung] if isinstance(rung, str) else rung for rung in rungs]
 
 
-_TYPES: dict[str, Any] = {"params": float, "define": str, "ladders": _ladder}
+_TYPES: dict[str, Any] = {"params": float, "meanings": str, "define": str, "ladders": _ladder}
 
 
 def _read(path: Path) -> dict[str, Any]:

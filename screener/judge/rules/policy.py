@@ -19,7 +19,8 @@ from screener.judge.rules.packs import Layers, find_pack, is_built_in
 from screener.judge.rules.rule import Role, Rule, outranking
 
 ACCEPT_STEP = "accept_step"
-"""The one param that screener itself reads: baselines start afresh at this step."""
+"""The one param that screener itself reads."""
+_ACCEPTING = "The step at which baselines start afresh, after a change that was meant. 0 is none."
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,8 @@ class Policy:
     domains: tuple[str, ...] = ()
     origins: Mapping[str, str] = field(default_factory=dict)
     """Rule → the file that last set it."""
+    meanings: Mapping[str, str] = field(default_factory=dict)
+    """Param → what it sets, in a sentence."""
 
     @cached_property
     def names(self) -> frozenset[Name]:
@@ -52,7 +55,7 @@ class Policy:
 
 def load_policy(sources: Sequence[str] = (), params: Mapping[str, float] | None = None) -> Policy:
     """Layer built-in packs and files, later over earlier, and then ``params`` over them all."""
-    layers = Layers(params={ACCEPT_STEP: 0})
+    layers = Layers(params={ACCEPT_STEP: 0}, meanings={ACCEPT_STEP: _ACCEPTING})
     for source in sources or ["default"]:
         layers.add(find_pack(source))
     rules = _rules(layers)
@@ -63,7 +66,7 @@ def load_policy(sources: Sequence[str] = (), params: Mapping[str, float] | None 
     last = {name: layers.set_in["rules", name][-1] for name in layers.rules}
     origins = {name: path.stem if is_built_in(path) else str(path) for name, path in last.items()}
     settled = override(layers.params, params or {}, "params")
-    return Policy(enabled, settled, layers.define, tuple(layers.domains), origins)
+    return Policy(enabled, settled, layers.define, tuple(layers.domains), origins, layers.meanings)
 
 
 def override(
@@ -147,6 +150,7 @@ def _check_unused(layers: Layers, rules: Sequence[Rule]) -> None:
     names = (name for rule in rules for name in (*rule.names, *rule.text_names))
     used = {
         "params": {ACCEPT_STEP} | {name.key for name in names if name.scope == "params"},
+        "meanings": set(layers.params),
         "define": {name for rule in rules for name in rule.condition.uses},
     }
     for (section, name), (first, *_) in layers.set_in.items():

@@ -3,6 +3,8 @@
 from dataclasses import dataclass
 
 from screener.core.depth import Depth
+from screener.core.text import listed
+from screener.measure.exam.table import ABILITIES
 
 
 @dataclass(frozen=True)
@@ -16,6 +18,7 @@ class Derived:
 
 
 FALL = "ability_fall"
+_LEEWAYS = [f"{each.leeway:g} for {each.title}" for each in ABILITIES.values() if each.leeway != 1]
 PARTS = {
     "body": "all matrices but the embeddings",
     "input_rows": "the input embeddings",
@@ -66,8 +69,8 @@ METRICS = {
         "settings and kinds of tensor that differ from the base's", Depth.SAMPLE
     ),
     FALL: Derived(
-        "the largest real fall of an ability, as a share of its best. It is scaled to allow for "
-        "each ability's own bar, and so can pass 1",
+        "the largest real fall of an ability, as a share of its best. To give some abilities a bar "
+        f"of their own, it is divided by {listed(_LEEWAYS)}",
         Depth.PROBE,
         False,
     ),

@@ -32,21 +32,21 @@ GENERATED = (
     Metric(
         "json_share_{domain}",
         _PROBE,
-        "the share of its finished {domain} answers that are a JSON object or array",
+        "the share of its finished answers on {domain} that are a JSON object or array",
         "higher",
         title="{domain}: valid JSON",
     ),
     Metric(
         "refusal_share_{domain}",
         _PROBE,
-        "the share of its {domain} answers that open with a refusal",
+        "the share of its answers on {domain} that open with a refusal",
         "lower",
         title="{domain}: refusals",
     ),
     Metric(
         "answer_length_{domain}",
         _PROBE,
-        "the mean number of tokens in its {domain} answers",
+        "the mean number of tokens in its answers on {domain}",
         title="{domain}: tokens an answer",
     ),
 )
