@@ -151,7 +151,7 @@ class Recommendation:
 
     def _why_this_metric(self, default: str) -> str:
         if self.metric in trainer.NAMES:
-            return f"That is the trainer's own measure of the task, so it takes the place of {default}."
+            return f"That is the trainer's own measure of the task, so it replaces {default}."
         return f"The run does not improve {default}, so it goes by the text that gained most."
 
     def _against_base(self) -> str:
