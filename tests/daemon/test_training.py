@@ -14,8 +14,8 @@ from tests.support.models import tiny_tokenizer, trained_llama, training_sequenc
 class CollapseMidRun(TrainerCallback):
     """Also keeps the Trainer from outrunning the daemon, as a real model's size would."""
 
-    def __init__(self, daemon):
-        self.daemon = daemon
+    def __init__(self, daemon, slack):
+        self.daemon, self.slack = daemon, slack
 
     def on_step_end(self, args, state, control, model, **_):
         if state.global_step == 12:
@@ -26,6 +26,9 @@ class CollapseMidRun(TrainerCallback):
 
     def on_save(self, args, state, control, **_):
         self.daemon.wait_for(rf"checkpoint-{state.global_step}: \w+", timeout=200)
+        if state.global_step == 15:
+            # An alert that is still unsent when the next save rotates takes in its own correction.
+            self.slack.wait_for(1)
 
 
 def has_probe_worker(daemon):
@@ -56,7 +59,7 @@ def test_a_collapse_in_mid_run_sends_exactly_one_alert(slack):
             train_dataset=examples,
             data_collator=default_data_collator,
             processing_class=tiny_tokenizer(),
-            callbacks=[CollapseMidRun(daemon)],
+            callbacks=[CollapseMidRun(daemon, slack)],
         ).train()
         slack.wait_for(3)
         wait_until(lambda: not query("FROM deliveries WHERE done_at IS NULL"))
