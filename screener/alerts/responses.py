@@ -12,7 +12,9 @@ from screener.db.alerts.silences import Silence
 from screener.db.database import Connection
 from screener.db.runs import judgements
 from screener.db.runs.reading import read
+from screener.judge.entry import Entry
 from screener.judge.fold import Criteria, judge_run
+from screener.judge.judgement import Finding
 from screener.judge.rules.policy import load_policy
 
 
@@ -21,14 +23,16 @@ def can_accept(connection: Connection, incident: Incident) -> bool:
     if not (incident.is_open and incident.extent.focus):
         return False
     findings = incident.report.findings
-    for entry in read(connection, [incident.extent.focus]):
-        if all(
-            any(c.baseline or c.metric in entry.derived for c in f.comparisons) for f in findings
-        ):
-            # A rule may look at the base, and yet fire on the model alone.
-            [alone] = judge_run([entry.measurement], _default_criteria())
-            return {each.rule for each in alone.findings}.isdisjoint(f.rule for f in findings)
-    return False
+    entry = next(read(connection, [incident.extent.focus]), None)
+    if entry is None or not all(_rests_on_a_baseline(finding, entry) for finding in findings):
+        return False
+    # A rule may look at the base, and yet fire on the model alone.
+    [alone] = judge_run([entry.measurement], _default_criteria())
+    return {each.rule for each in alone.findings}.isdisjoint(each.rule for each in findings)
+
+
+def _rests_on_a_baseline(finding: Finding, entry: Entry) -> bool:
+    return any(each.baseline or each.metric in entry.derived for each in finding.comparisons)
 
 
 @cache
